@@ -1,0 +1,125 @@
+// The boundary between Python and the kernels: plain structs of addresses and sizes.
+// Torch owns all memory, and stein_ext/_backends/native.py has checked every shape.
+#pragma once
+
+#include <cstdint>
+
+namespace stein {
+
+using Index = std::int64_t;
+using Address = std::uintptr_t;
+
+enum class Profile { rbf, imq_half, imq, matern52 };
+enum class Metric { identity, diagonal, dense };
+
+// A tile pairs owners, each of which collects its own result, with the sources summed over.
+enum class Side { owners, sources };
+
+// What becomes of the tiles. T is the working precision; sums are added to `out`.
+enum class Consumer {
+  row_sums,    // operand: T (batch, sources) or null       out: double (batch, owners)
+  matvec,      // operand: T (batch, sources, stride)       out: double (batch, owners, stride)
+  gram,        //                                           out: T (batch, sources, owners)
+  terms,       //                                           out: T (batch, 5, sources, owners)
+  sign_forms,  // operand: uint32 (words, stride), 1 is -1  out: double (batch, stride)
+  count_forms  // operand: int8 (words, stride, kWordRows)  out: double (batch, stride)
+};
+
+// Bootstrap multipliers are stored by words of this many consecutive rows.
+constexpr int kWordRows = 32;
+
+// A multiple of every engine's tile, so that tiles do not depend on how the work is cut.
+constexpr Index kOwnerAlignment = 768;
+constexpr Index kSourceAlignment = 64;
+
+struct Points {
+  Index n;
+  Address x;          // T (batch, n, d)
+  Address score;      // T (batch, n, d)
+  Address diagonal;   // double (batch, n) or null: receives u(x, x)
+  Address workspace;  // Backend::workspace_bytes, filled by Backend::prepare
+};
+
+// The kernel is gain * profile(r), r = (x - y)' precision (x - y) / (stretch * bandwidth)^2.
+struct Problem {
+  Index batch;
+  Index d;
+  bool is_double;
+  Profile profile;
+  double beta;
+  double gain;
+  double stretch;
+  Address bandwidth;  // double (batch)
+  Address centre;     // T (batch, d)
+  Metric metric;
+  Address precision;  // double (d) or (d, d), with trace d
+  Address whitener;   // the same shape: whitener' whitener = precision
+  Points owners;
+  Points sources;
+};
+
+struct Range {
+  Index begin;
+  Index end;
+};
+
+struct Job {
+  Consumer consumer;
+  bool triangle;  // only the pairs with source < owner
+  Range owners;
+  Range sources;
+  Index columns;  // of the operand, at most `stride`
+  Index stride;
+  Address operand;
+  Address out;
+  Address scratch;  // Backend::scratch_bytes
+};
+
+// out = b - x + coupling * tanh(coupling * x B + c) B'. A step of 0 shares an array in the batch.
+struct RbmJob {
+  Index batch;
+  Index n;
+  Index d;
+  Index hidden;
+  bool is_double;
+  double coupling;
+  Address x;  // T (n, d), every x_step elements
+  Index x_step;
+  Address weight;        // T (batch, d, hidden)
+  Address visible_bias;  // T (batch, d)
+  Address hidden_bias;   // T (batch, hidden)
+  Address out;           // T (n, d), every out_step elements
+  Index out_step;
+  Address scratch;  // Backend::rbm_scratch_bytes
+};
+
+constexpr int kDistancePadding = 32;
+
+struct DistanceJob {
+  Index batch;
+  Index n;
+  Index d;
+  Address columns;  // double (batch, d, n), then kDistancePadding more
+  Address out;      // double (batch, n (n - 1) / 2): the squared distances
+};
+
+// Where to run: `threads` on the CPU; `device` and `stream` on a GPU.
+struct Context {
+  int threads;
+  int device;
+  Address stream;
+};
+
+struct Backend {
+  const char* name;
+  Index (*workspace_bytes)(const Problem&, Side);
+  void (*prepare)(const Problem&, Side, Range, const Context&);
+  Index (*scratch_bytes)(const Problem&, const Job&, const Context&);
+  void (*run)(const Problem&, const Job&, const Context&);
+  Index (*rbm_scratch_bytes)(const RbmJob&, const Context&);
+  void (*rbm_score)(const RbmJob&, const Context&);
+  void (*distances)(const DistanceJob&, const Context&);  // null on a GPU
+  bool sides_share_workspace;
+};
+
+}  // namespace stein

@@ -1,0 +1,74 @@
+// What code shared by the CPU targets and CUDA is written with.
+#pragma once
+
+#include "common/backend.h"
+
+#ifdef __CUDACC__
+#define STEIN_INLINE __host__ __device__ __forceinline__
+#define STEIN_KERNEL_INLINE __device__ __forceinline__
+#else
+#define STEIN_INLINE inline __attribute__((always_inline))
+#define STEIN_KERNEL_INLINE STEIN_INLINE
+#endif
+
+#if defined(__CUDA_ARCH__) || (defined(__clang__) && !defined(__CUDACC__))
+#define STEIN_UNROLL _Pragma("unroll")
+#elif defined(__CUDACC__) || defined(STEIN_EMULATED)
+#define STEIN_UNROLL
+#else
+#define STEIN_UNROLL _Pragma("GCC unroll 16")
+#endif
+
+// For loops whose bodies are long already: unrolling them costs registers and build time.
+#ifdef __CUDA_ARCH__
+#define STEIN_KEEP_ROLLED _Pragma("unroll 1")
+#else
+#define STEIN_KEEP_ROLLED
+#endif
+
+// The build names one namespace per target, so the linker never mixes instruction sets.
+namespace stein::STEIN_TARGET {
+
+// Arithmetic on V, a scalar or a pack of lanes. Each backend specialises it.
+template <class V>
+struct Math;
+
+template <class T>
+STEIN_INLINE constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+STEIN_INLINE constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
+STEIN_INLINE constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+STEIN_INLINE constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+template <class T>
+STEIN_INLINE T* as(Address address) {
+  return reinterpret_cast<T*>(address);
+}
+
+STEIN_INLINE const Points& points_of(const Problem& problem, Side side) {
+  return side == Side::owners ? problem.owners : problem.sources;
+}
+
+// Tiles work at unit bandwidth: on x / length and s * length.
+STEIN_INLINE double length_of(const Problem& problem, Index item) {
+  return as<const double>(problem.bandwidth)[item] * problem.stretch;
+}
+
+// The factor from a unit-bandwidth value to u.
+STEIN_INLINE double amplitude_of(const Problem& problem, Index item) {
+  const double length = length_of(problem, item);
+  return problem.gain / (length * length);
+}
+
+template <class Visitor>
+auto with_precision(bool is_double, Visitor visit) {
+  return is_double ? visit(double{}) : visit(float{});
+}
+
+}  // namespace stein::STEIN_TARGET

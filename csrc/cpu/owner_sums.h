@@ -1,0 +1,67 @@
+// The consumers that sum over each owner's sources: row sums and U v.
+#pragma once
+
+#include "cpu/tile.h"
+
+namespace stein::STEIN_TARGET {
+
+template <class T>
+using StripTotals = Widened<T, kBlockVectors>;
+
+template <class T>
+void deposit(const Task& task, Index column, const StripTotals<T>& totals) {
+  double lanes[Strip<T>::kSize];
+  (StripTotals<T>(amplitude_of(task.problem, task.item)) * totals).store(lanes);
+  const Index row = task.item * task.problem.owners.n + task.first_owner, stride = task.job.stride;
+  for (Index i = 0; i < task.owners; ++i) {
+    as<double>(task.job.out)[(row + i) * stride + column] += lanes[i];
+  }
+}
+
+template <class T>
+__attribute__((noinline)) void row_sums(const Task& task, const Tiles<T>& tiles) {
+  using V = Strip<T>;
+  const T* weights = as<const T>(task.job.operand);
+  StripTotals<T> totals(0);
+  V u[kTileSources];
+  for (Index first = task.sources.begin; first < task.sources.end; first += kTileSources) {
+    tiles.compute(first, u);
+    V sums[2] = {V(0), V(0)};  // two chains, to cover the latency of an addition
+    if (weights) {
+      T own[kTileSources] = {};
+      const Index count = lesser<Index>(kTileSources, task.sources.end - first);
+      std::memcpy(own, weights + task.item * task.problem.sources.n + first, count * sizeof(T));
+      for (int j = 0; j < kTileSources; j += 2) {
+        sums[0] = sums[0] + V::splat(own[j]) * u[j];
+        sums[1] = sums[1] + V::splat(own[j + 1]) * u[j + 1];
+      }
+    } else {
+      for (int j = 0; j < kTileSources; j += 2) {
+        sums[0] = sums[0] + u[j];
+        sums[1] = sums[1] + u[j + 1];
+      }
+    }
+    totals = totals + widen(sums[0] + sums[1]);
+  }
+  deposit<T>(task, 0, totals);
+}
+
+// `totals` is the thread's scratch, one per column.
+template <class T>
+__attribute__((noinline)) void matvec(const Task& task, const Tiles<T>& tiles,
+                                      StripTotals<T>* totals) {
+  const Job& job = task.job;
+  const T* operand = as<const T>(job.operand) + task.item * task.problem.sources.n * job.stride;
+  for (Index column = 0; column < job.columns; ++column) totals[column] = StripTotals<T>(0);
+  for_each_slab(task, tiles, [&](Index first, Index count, const T* u) {
+    for_each_row_block(job.columns, [&](Index column, auto rows) {
+      Strip<T> sums[rows.value];
+      multiply(operand + first * job.stride + column, 1, job.stride, u, Strip<T>::kSize, count, sums);
+      STEIN_UNROLL
+      for (int r = 0; r < rows.value; ++r) totals[column + r] = totals[column + r] + widen(sums[r]);
+    });
+  });
+  for (Index column = 0; column < job.columns; ++column) deposit<T>(task, column, totals[column]);
+}
+
+}  // namespace stein::STEIN_TARGET

@@ -1,0 +1,194 @@
+// The tile engine: u for a strip of owners and kTileSources sources, into a buffer in L1.
+// Each product gets all the registers in turn; the epilogue then reads them back.
+#pragma once
+
+#include "cpu/panels.h"
+
+namespace stein::STEIN_TARGET {
+
+// One task: a strip of owners against the job's sources.
+struct Task {
+  const Problem& problem;
+  const Job& job;
+  Index item;
+  Index first_owner, owners;
+  Range sources;  // cut at the diagonal, in a triangle
+};
+
+// Consumers see only this, so they are compiled once and not once per profile.
+template <class T>
+class Tiles {
+ public:
+  // u[j] for the source first_source + j, at unit bandwidth, with zeros outside the job.
+  virtual void compute(Index first_source, Strip<T>* u) const = 0;
+
+ protected:
+  ~Tiles() = default;
+};
+
+// Calls visit(lane, sums) for the strip's lanes against the sources `source` and `source` + 1.
+template <class T, class Layout, class Visitor>
+STEIN_INLINE void for_each_direct_pair(const Task& task, const Panels<T, Layout>& owners,
+                                       const Panels<T, Layout>& sources, Index source,
+                                       Visitor visit) {
+  const double inverse_length = 1 / length_of(task.problem, task.item);
+  for (int lane = 0; lane < Strip<T>::kSize; lane += kLanes<double>) {
+    PairSums<Pack<double, 1>> sums[1][2];
+    direct_sums<Layout::kPreconditioned>(owners.exact.point(task.first_owner + lane), 0,
+                                         sources.exact.point(source), owners.d, inverse_length,
+                                         sums);
+    visit(lane, sums[0]);
+  }
+}
+
+template <class T, class Layout, class Phi>
+class TileEngine final : public Tiles<T> {
+  using V = Strip<T>;
+  using Products = V[Layout::kProducts][kTileSources];
+  static constexpr int kPanel = Panels<T, Layout>::kPanel;
+
+ public:
+  TileEngine(const Task& task, Phi phi)
+      : task_(task),
+        phi_(phi),
+        owners_(task.problem, Side::owners, task.item),
+        sources_(task.problem, Side::sources, task.item),
+        trust_(trust_for<T>(task.problem, 1)),
+        owner_norm_(owners_.norm(task.first_owner, V::kSize)),
+        piece_(piece_of(task.problem.d)) {
+    for (int f = 0; f < Layout::kTerms; ++f) {
+      owner_terms_[f] = V::load(owners_.terms + f * owners_.padded + task.first_owner);
+    }
+    for (int f = 0; f < Layout::kProducts; ++f) {
+      for (int i = 0; i < kBlockVectors; ++i) {
+        owner_features_[f][i] = owners_.feature(f, task.first_owner + i * kLanes<T>);
+      }
+    }
+  }
+
+  void compute(Index first_source, V* u) const override {
+    std::uint32_t untrusted = ~0u;  // a bit per source
+    if (trust_.norm >= 0) {
+      Products products;
+      for (int f = 0; f < Layout::kProducts; ++f) multiply_features(f, first_source, products[f]);
+      untrusted = find_untrusted(first_source, products);
+      if (~untrusted) epilogue(first_source, products, u);
+    }
+    if (untrusted) recompute(untrusted, first_source, u);
+    mask(first_source, u);
+  }
+
+ private:
+  __attribute__((noinline)) void multiply_features(int product, Index first_source,
+                                                   V* __restrict out) const {
+    const Index d = sources_.d;
+    for (Index k = 0; k < d; k += piece_) {
+      const Index depth = lesser(piece_, d - k);
+      const T* vectors[kBlockVectors];
+      for (int i = 0; i < kBlockVectors; ++i) vectors[i] = owner_features_[product][i] + k * kPanel;
+      for (int j = 0; j < kTileSources; j += kBlockRows) {
+        V sums[kBlockRows];
+        const T* scalars = sources_.feature(product, first_source + j) + k * kPanel;
+        multiply(scalars, 1, kPanel, vectors, kPanel, depth, sums);
+        STEIN_UNROLL
+        for (int r = 0; r < kBlockRows; ++r) out[j + r] = k ? out[j + r] + sums[r] : sums[r];
+      }
+    }
+  }
+
+  // Calls visit(j, products, owners' terms, source's terms) for each source of the tile.
+  template <class Visitor>
+  STEIN_INLINE void for_each_source(Index first_source, const Products& products,
+                                    Visitor visit) const {
+    const T* terms = sources_.terms + first_source;
+    const Index padded = sources_.padded;
+    for (int j = 0; j < kTileSources; ++j) {
+      V dots[Layout::kProducts], source[Layout::kTerms];
+      STEIN_UNROLL
+      for (int f = 0; f < Layout::kProducts; ++f) dots[f] = products[f][j];
+      STEIN_UNROLL
+      for (int f = 0; f < Layout::kTerms; ++f) source[f] = V::splat(terms[f * padded + j]);
+      visit(j, &dots[0], &owner_terms_[0], &source[0]);
+    }
+  }
+
+  __attribute__((noinline, flatten)) void epilogue(Index first_source, const Products& products,
+                                                   V* __restrict u) const {
+    const Phi phi = phi_;
+    for_each_source(first_source, products,
+                    [&](int j, auto... pair) { u[j] = Layout::value(phi, pair...); });
+  }
+
+  __attribute__((flatten)) std::uint32_t find_untrusted(Index first_source,
+                                                        const Products& products) const {
+    if (!trust_.suspects(owner_norm_, sources_.norm(first_source, kTileSources))) return 0;
+    std::uint32_t bits = 0;
+    for_each_source(first_source, products, [&](int j, auto... pair) {
+      bits |= std::uint32_t(any_positive(Layout::excess(phi_, trust_, pair...))) << j;
+    });
+    return bits;
+  }
+
+  __attribute__((noinline, flatten)) void recompute(std::uint32_t untrusted, Index first_source,
+                                                    V* u) const {
+    for (int j = 0; j < kTileSources && first_source + j < task_.sources.end; j += 2) {
+      if (!(untrusted >> j & 3)) continue;
+      for_each_direct_pair(task_, owners_, sources_, first_source + j, [&](int lane, auto& sums) {
+        STEIN_UNROLL
+        for (int e = 0; e < 2; ++e) {
+          store_as(reinterpret_cast<T*>(u + j + e) + lane,
+                   direct_value(phi_(sums[e].r), sums[e], owners_.d));
+        }
+      });
+    }
+  }
+
+  void mask(Index first_source, V* u) const {
+    const Index sources = task_.sources.end - first_source;
+    const Index lead = task_.job.triangle ? task_.first_owner - first_source : kTileSources;
+    if (task_.owners == V::kSize && sources >= kTileSources && lead >= kTileSources) return;
+    T indices[V::kSize];
+    for (int i = 0; i < V::kSize; ++i) indices[i] = i < task_.owners ? T(i) : T(-1);
+    const V lanes = V::load(indices);
+    for (int j = 0; j < kTileSources; ++j) {
+      const V last_masked(double(greater<Index>(j - lead, -1)));
+      u[j] = j < sources ? Math<V>::if_greater(lanes, last_masked, u[j], V(0)) : V(0);
+    }
+  }
+
+  const Task& task_;
+  Phi phi_;
+  Panels<T, Layout> owners_, sources_;
+  Trust<T> trust_;
+  T owner_norm_;
+  Index piece_;
+  V owner_terms_[Layout::kTerms];
+  const T* owner_features_[Layout::kProducts][kBlockVectors];
+};
+
+// Calls consume(tiles) with the engine that serves the task's problem.
+template <class T, class Consume>
+void with_tiles(const Task& task, Consume consume) {
+  with_layout(task.problem, [&](auto layout) {
+    using Layout = decltype(layout);
+    with_profile_of<Layout>(task.problem, [&](auto phi) {
+      consume(static_cast<const Tiles<T>&>(TileEngine<T, Layout, decltype(phi)>(task, phi)));
+    });
+  });
+}
+
+// Products with a matrix take several tiles at once, to amortise their accumulators.
+constexpr int kSlabSources = 4 * kTileSources;
+
+// Calls visit(first source, count, u) for each slab of the task's tiles.
+template <class T, class Visitor>
+STEIN_INLINE void for_each_slab(const Task& task, const Tiles<T>& tiles, Visitor visit) {
+  Strip<T> u[kSlabSources];
+  for (Index first = task.sources.begin; first < task.sources.end; first += kSlabSources) {
+    const Index count = lesser<Index>(kSlabSources, task.sources.end - first);
+    for (int j = 0; j < count; j += kTileSources) tiles.compute(first + j, u + j);
+    visit(first, count, reinterpret_cast<const T*>(u));
+  }
+}
+
+}  // namespace stein::STEIN_TARGET

@@ -1,0 +1,174 @@
+// The linear pass: the exact copy of the points, then their features as mma operands.
+#include "cuda/entry_points.h"
+#include "cuda/fragments.cuh"
+
+namespace stein::STEIN_TARGET {
+namespace {
+
+constexpr int kThreads = 128;
+
+template <class T, class Layout>
+struct Preparation {
+  Problem problem;
+  Side side;
+  Workspace<T, Layout> workspace;
+  Slots slots;
+  Index first_group, groups;
+};
+
+// A thread per point.
+template <class T, class Layout>
+STEIN_KERNEL(kThreads)
+void copy_kernel(STEIN_CONSTANT Preparation<T, Layout> job) {
+  const Problem& problem = job.problem;
+  const Points& points = points_of(problem, job.side);
+  const Index index = block_index() * kThreads + thread_index(), count = job.groups * kGroup;
+  const Index item = index / count, i = job.first_group * kGroup + index % count;
+  if (item >= problem.batch) return;
+  const auto exact = job.workspace.exact(item);
+  const double squared_score = copy_point<T>(problem, points, item, i, exact);
+  if (points.diagonal && i < points.n) {
+    as<double>(points.diagonal)[item * points.n + i] = diagonal_value(problem, item, squared_score);
+  }
+  if constexpr (Layout::kPreconditioned) {
+    precondition<double>(problem, as<const T>(problem.centre) + item * problem.d, exact.point(i));
+  }
+}
+
+// Reads the features of one group.
+template <class T, class Layout>
+struct GroupReader {
+  const double* points;
+  const T* centre;
+  Index d;
+  double inverse_length;
+
+  STEIN_KERNEL_INLINE Coordinate<double> coordinate(int point, Index k) const {
+    return unit_coordinate<double, Layout::kPreconditioned>(points + point, k, centre[k],
+                                                            inverse_length);
+  }
+  STEIN_KERNEL_INLINE double feature(int product, int point, Index k) const {
+    if (k >= d) return 0;
+    const auto [w, p, s] = coordinate(point, k);
+    double features[Layout::kProducts];
+    Layout::features(w, p, s, features);
+    return features[product];
+  }
+};
+
+template <class Layout>
+STEIN_KERNEL_INLINE Operands<double>::Fragment fragment(const GroupReader<double, Layout>& reader,
+                                                        Side, Slots, int product, int slot, float) {
+  const int lane = thread_index() % kWarp, k = 4 * slot + lane % 4;
+  return {{reader.feature(product, lane / 4, k), reader.feature(product, lane / 4 + 8, k)}};
+}
+
+template <class Layout>
+STEIN_KERNEL_INLINE Operands<float>::Fragment fragment(const GroupReader<float, Layout>& reader,
+                                                       Side side, Slots slots, int product,
+                                                       int slot, float scale) {
+  const int lane = thread_index() % kWarp;
+  const auto element = [&](int point, int column) {
+    const int joined = 16 * (slot - slots.split) + column;
+    const bool is_split = slot < slots.split;
+    const Index k = is_split ? slot / 2 * 16 + column : slots.split / 2 * 16 + joined / 3;
+    const bool is_low = is_split ? slot % 2 : joined % 3 == (side == Side::owners ? 0 : 1);
+    const double value = reader.feature(product, point, k) * scale;
+    const float high = round_to_half(float(value));
+    return is_low ? float(value - high) : high;
+  };
+  Operands<float>::Fragment result;
+  STEIN_UNROLL
+  for (int part = 0; part < 4; ++part) {
+    // An A operand alternates between the rows g and g + 8; a B operand has one column per pair.
+    const int upper = side == Side::owners ? part % 2 : part / 2;
+    const int later = side == Side::owners ? part / 2 : part % 2;
+    const int point = lane / 4 + 8 * upper, column = lane % 4 * 2 + 8 * later;
+    result.part[part] = pack_halves(element(point, column), element(point, column + 1));
+  }
+  return result;
+}
+
+// A warp per group.
+template <class T, class Layout>
+STEIN_KERNEL(kThreads)
+void pack_kernel(STEIN_CONSTANT Preparation<T, Layout> job) {
+  const Problem& problem = job.problem;
+  const Index index = (block_index() * kThreads + thread_index()) / kWarp;
+  const Index item = index / job.groups, group = job.first_group + index % job.groups;
+  if (item >= problem.batch) return;
+  const int lane = thread_index() % kWarp, point = lane % kGroup;
+  const GroupReader<T, Layout> reader{job.workspace.exact(item).point(group * kGroup),
+                                      as<const T>(problem.centre) + item * problem.d, problem.d,
+                                      1 / length_of(problem, item)};
+  char* out = job.workspace.group(item, group);
+  auto& header = *reinterpret_cast<TermsSlot<T>*>(out + job.workspace.group_bytes - kSlotBytes);
+
+  double terms[Layout::kTerms] = {}, sizes[Layout::kProducts] = {};
+  for (Index k = lane / kGroup; k < problem.d; k += 2) {
+    const auto [w, p, s] = reader.coordinate(point, k);
+    double features[Layout::kProducts];
+    Layout::features(w, p, s, features);
+    Layout::add_terms(w, p, s, terms);
+    STEIN_UNROLL
+    for (int f = 0; f < Layout::kProducts; ++f) sizes[f] = fmax(sizes[f], fabs(features[f]));
+  }
+  STEIN_UNROLL
+  for (int f = 0; f < Layout::kTerms; ++f) {
+    terms[f] += shuffle_xor(terms[f], kGroup);
+    if (lane < kGroup) header.terms[f][point] = T(terms[f]);
+  }
+
+  const bool real = group * kGroup + point < points_of(problem, job.side).n;
+  bool unfit = false;
+  STEIN_UNROLL
+  for (int f = 0; f < Layout::kProducts; ++f) {
+    float scale = 1;
+    if constexpr (sizeof(T) == 4) {
+      // Halves resolve 2^-39 of the group's largest feature. Each point needs 2^-23 of its own
+      // size, or of 1, below which the trace term dominates u.
+      const double own = lane_max(sizes[f], kGroup, kGroup), largest = lane_max(own);
+      unfit |= real && (largest > 0x1p16 * fmax(own, 1.0) || largest > 0x1p50);
+      scale = half_scale(float(fmax(largest, 0x1p-30)));
+    }
+    if (lane == 0) header.unscale[f] = 1 / scale;
+    for (int slot = 0; slot < job.slots.count; ++slot) {
+      auto* fragments = reinterpret_cast<typename Operands<T>::Fragment*>(
+          out + (Index(f) * job.slots.count + slot) * kSlotBytes);
+      fragments[lane] = fragment(reader, job.side, job.slots, f, slot, scale);
+    }
+  }
+  const T norm = T(lane_max(norm_of<Layout>(terms)));
+  const int any_unfit = lane_max(int(unfit));
+  if (lane == 0) {
+    header.norm = any_unfit ? T(INFINITY) : norm;
+    header.unfit = T(any_unfit);
+  }
+}
+
+}  // namespace
+
+Index workspace_bytes(const Problem& problem, Side side) {
+  return with_precision(problem.is_double, [&](auto real) {
+    return with_layout(problem, [&](auto layout) {
+      return problem.batch * Workspace<decltype(real), decltype(layout)>(problem, side).item_bytes;
+    });
+  });
+}
+
+void prepare(const Problem& problem, Side side, Range range, const Context& context) {
+  with_precision(problem.is_double, [&](auto real) {
+    with_layout(problem, [&](auto layout) {
+      using T = decltype(real);
+      using Layout = decltype(layout);
+      const Index first = range.begin / kGroup, groups = ceil_div(range.end, kGroup) - first;
+      const Preparation<T, Layout> job{
+          problem, side, {problem, side}, Operands<T>::slots(problem.d), first, groups};
+      const Index all = problem.batch * groups;
+      launch(copy_kernel<T, Layout>, ceil_div(all * kGroup, kThreads), kThreads, 0, context, job);
+      launch(pack_kernel<T, Layout>, ceil_div(all * kWarp, kThreads), kThreads, 0, context, job);
+    });
+  });
+}
+
+}  // namespace stein::STEIN_TARGET

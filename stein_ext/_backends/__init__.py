@@ -1,0 +1,59 @@
+"""Chooses between the native kernels and their torch twin."""
+
+import warnings
+from functools import cache
+
+import torch
+
+from stein_ext._backends import loader, self_check
+from stein_ext._backends.native import Native
+from stein_ext._backends.twin import Twin
+
+Backend = Native | Twin
+_warned: set[str] = set()
+
+
+class BackendWarning(RuntimeWarning):
+    """`backend="auto"` could not use the compiled kernels."""
+
+
+def describe_gpu(device: torch.device) -> str:
+    major, minor = torch.cuda.get_device_capability(device)
+    return f"{torch.cuda.get_device_name(device)} (sm_{major}{minor})"
+
+
+def _native(device: torch.device) -> Native:
+    module, _ = loader.native_module()
+    return Native(module, module.cuda_backend() if device.type == "cuda" else loader.cpu_kernels(), device)
+
+
+@cache
+def _gpu_fault(index: int) -> str:
+    device = torch.device("cuda", index)
+    fault = self_check.find_fault(_native(device), device)
+    return fault and f"on {describe_gpu(device)}, {fault} (built with {loader.native_module()[0].CUDA_BUILD})"
+
+
+def why_not_native(device: torch.device) -> str:
+    """Empty where the compiled kernels serve the device."""
+    if device.type == "cpu":
+        return loader.native_module()[1]
+    if device.type == "cuda" and torch.version.hip is None:
+        return loader.why_no_cuda() or _gpu_fault(torch.cuda.current_device() if device.index is None else device.index)
+    return f"there are no native kernels for the device {device}"
+
+
+def select(name: str, device: torch.device) -> Backend:
+    if name == "torch":
+        return Twin()
+    if name not in ("auto", "native"):
+        raise ValueError(f"backend must be one of 'auto', 'native', 'torch', not {name!r}")
+    reason = why_not_native(device)
+    if not reason:
+        return _native(device)
+    if name == "native":
+        raise RuntimeError(f"backend='native' is not available: {reason}")
+    if reason not in _warned:
+        _warned.add(reason)
+        warnings.warn(f"stein_ext is using its slower torch backend, because {reason}", BackendWarning, stacklevel=2)
+    return Twin()

@@ -1,0 +1,228 @@
+"""The launch layer: gives the compiled kernels their memory, and cuts their work into short launches.
+
+The kernels trust their addresses and sizes. The ops have checked the shapes, and `_address` checks the rest.
+"""
+
+import math
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stein_ext._backends.problem import Problem, Sample, cut, pairs_in, robust_centre
+from stein_ext._backends.twin import Twin
+from stein_ext._progress import Progress
+
+# Work is counted in float32 operations. A launch is some tens of milliseconds of it, so that
+# Ctrl-C is seen within a second even on the safe path.
+_CPU_THREAD_WORK = 3e9
+_GPU_WORK = 6e12
+_COLUMN_WORK = {"matvec": 2.0, "count_forms": 2.0, "sign_forms": 0.4}
+_MOST_COLUMNS = 2048  # per launch: bounds the scratch memory
+
+
+@dataclass
+class _Job:
+    consumer: str
+    owners: Sample
+    sources: Sample
+    out: Tensor
+    operand: Tensor | None = None
+    columns: int = 1
+    triangle: bool = False
+    diagonal: Tensor | None = None
+
+    @property
+    def is_forms(self) -> bool:
+        return self.consumer.endswith("forms")
+
+
+class Native:
+    """The compiled kernels on one device. `Twin` documents the methods."""
+
+    def __init__(self, module: Any, kernels: Any, device: torch.device) -> None:
+        self._module, self._kernels, self._device = module, kernels, device
+        self._on_gpu = kernels.name == "cuda"
+
+    def row_sums(self, problem: Problem, weights: Tensor | None, progress: Progress) -> tuple[Tensor, Tensor]:
+        rows = problem.rows
+        lower, diagonal = self._zeros(2, *rows.x.shape[:2])
+        operand = None if weights is None else weights.to(rows.x.dtype).contiguous()
+        self._run(problem, _Job("row_sums", rows, rows, lower, operand, triangle=True, diagonal=diagonal), progress)
+        return lower, diagonal
+
+    def forms(self, problem: Problem, multipliers: Tensor, progress: Progress) -> Tensor:
+        rows, draws = problem.rows, multipliers.shape[1]
+        consumer = "sign_forms" if multipliers.dtype == torch.int32 else "count_forms"
+        forms = self._zeros(len(rows.x), draws)
+        if multipliers.data_ptr() % 4 or not multipliers.is_contiguous():
+            multipliers = multipliers.clone(memory_format=torch.contiguous_format)
+        self._run(problem, _Job(consumer, rows, rows, forms, multipliers, draws, triangle=True), progress)
+        return forms
+
+    def matvec(self, problem: Problem, v: Tensor, progress: Progress) -> Tensor:
+        product = self._zeros(len(v), problem.rows.n, v.shape[2])
+        operand = v.to(problem.rows.x.dtype).contiguous()
+        self._run(problem, _Job("matvec", problem.rows, problem.columns, product, operand, v.shape[2]), progress)
+        return product
+
+    def dense(self, problem: Problem, separate: bool, progress: Progress) -> Tensor:
+        shape = (len(problem.bandwidth), *([5] if separate else []), problem.rows.n, problem.columns.n)
+        matrix = problem.rows.x.new_empty(shape)
+        # Owners lie along the vector lanes, so they are the matrix's columns.
+        self._run(problem, _Job("terms" if separate else "gram", problem.columns, problem.rows, matrix), progress)
+        return matrix
+
+    def squared_distances(self, x: Tensor) -> Tensor:
+        if self._on_gpu:
+            return Twin().squared_distances(x)
+        batch, n, d = x.shape
+        columns = self._zeros(x.numel() + self._module.DISTANCE_PADDING)
+        columns[: x.numel()].view(batch, d, n).copy_(x.mT)
+        squares = columns.new_empty(batch, n * (n - 1) // 2)
+        job = self._module.DistanceJob(batch, n, d, self._address(columns), self._address(squares))
+        self._kernels.distances(job, self._context())
+        return squares
+
+    def rbm_score(self, x: Tensor, weight: Tensor, b: Tensor, c: Tensor, coupling: float) -> Tensor:
+        (batch, n, d), hidden = x.shape, weight.shape[2]
+        score = x.new_empty(x.shape)
+        shared = x.stride(0) == 0
+        x, weight, b, c = (tensor.contiguous() for tensor in (x[:1] if shared else x, weight, b, c))
+        context = self._context()
+        points = max(1, int(self._launch_work(context.threads) / (4 * d * hidden + 30 * hidden)))
+        with self._on_device():
+            for items in cut(batch, max(1, min(points // n, 2**22 // (d * hidden)))):
+                first = items.start
+                for rows in cut(n, points):
+                    job = self._module.RbmJob(
+                        *(len(items), len(rows), d, hidden, x.dtype == torch.float64, coupling),
+                        *(self._address(x, 0 if shared else first, rows.start), 0 if shared else n * d),
+                        *(self._address(parameter, first) for parameter in (weight, b, c)),
+                        *(self._address(score, first, rows.start), n * d, 0),
+                    )
+                    scratch, job.scratch = self._allocate(self._kernels.rbm_scratch_bytes(job, context))
+                    self._kernels.rbm_score(job, context)
+                    del scratch
+        return score
+
+    def _run(self, problem: Problem, job: _Job, progress: Progress) -> None:
+        batch, n, m, d = len(problem.bandwidth), job.owners.n, job.sources.n, job.owners.x.shape[2]
+        context = self._context()
+        progress.total += batch * pairs_in(range(n), range(m), job.triangle) * job.columns
+        # Small problems go many to a launch, while their workspace stays small.
+        work = (n + 128) * (m + 128) * self._pair_work(problem, job)
+        room = 2 ** (25 if self._on_gpu else 19) // ((max(n, m) + 128) * (d + 4))
+        with self._on_device():
+            for items in cut(batch, max(1, min(room, int(self._launch_work(context.threads) / work)))):
+                native, memory = self._prepare(problem, job, items, context)
+                self._launch_blocks(native, self._blocks(problem, job, context.threads), job, items, context, progress)
+                del memory
+
+    def _prepare(self, problem: Problem, job: _Job, items: range, context: Any) -> tuple[Any, list[Tensor]]:
+        """The native problem for these items, with its workspaces filled, and the tensors that it points into."""
+        module, kernels, metric, first = self._module, self._kernels, problem.metric, items.start
+        x, d = problem.rows.x, problem.rows.x.shape[2]
+        centre = robust_centre(x if len(items) == len(x) else x[first : items.stop]).contiguous()
+        owners, sources = (
+            module.Points(sample.n, self._address(sample.x, first), self._address(sample.score, first), diagonal, 0)
+            for sample, diagonal in ((job.owners, self._address(job.diagonal, first)), (job.sources, 0))
+        )
+        dense = metric is not None and metric.precision.ndim == 2
+        profile = "imq_half" if problem.profile == "imq" and problem.beta == -0.5 else problem.profile
+        native = module.Problem(
+            *(len(items), d, x.dtype == torch.float64, getattr(module.Profile, profile), problem.beta),
+            *(problem.gain, problem.stretch, self._address(problem.bandwidth, first), self._address(centre)),
+            getattr(module.Metric, "dense" if dense else "diagonal" if metric else "identity"),
+            *((self._address(metric.precision), self._address(metric.whitener)) if metric else (0, 0)),
+            *(owners, sources),
+        )
+        memory = [centre]
+        step = self._owner_multiple(self._launch_work(context.threads) / (40 * d * (d if dense else 4) * len(items)))
+        for side, points in (module.Side.owners, native.owners), (module.Side.sources, native.sources):
+            if len(memory) == 2 and job.sources is job.owners and kernels.sides_share_workspace:
+                points.workspace = native.owners.workspace
+                continue
+            workspace, points.workspace = self._allocate(kernels.workspace_bytes(native, side))
+            memory.append(workspace)
+            for part in cut(points.n, step):
+                kernels.prepare(native, side, module.Range(part.start, part.stop), context)
+        return native, memory
+
+    def _launch_blocks(
+        self, native: Any, blocks: list[tuple[range, range]], job: _Job, items: range, context: Any, progress: Progress
+    ) -> None:
+        module, kernels = self._module, self._kernels
+        parts = cut(job.columns, math.ceil(job.columns / math.ceil(job.columns / _MOST_COLUMNS)))
+        for columns in parts:
+            if job.is_forms:
+                operand = self._address(job.operand, 0, columns.start)
+                out = self._address(job.out, items.start, columns.start)
+            else:
+                corner = (items.start, 0, columns.start) if job.consumer == "matvec" else (items.start,)
+                operand, out = self._address(job.operand, *corner), self._address(job.out, *corner)
+            for owners, sources in blocks:
+                launch = module.Job(
+                    *(getattr(module.Consumer, job.consumer), job.triangle),
+                    *(module.Range(owners.start, owners.stop), module.Range(sources.start, sources.stop)),
+                    *(len(columns), job.columns, operand, out, 0),
+                )
+                scratch, launch.scratch = self._allocate(kernels.scratch_bytes(native, launch, context))
+                kernels.run(native, launch, context)
+                del scratch
+                if self._device.type == "cuda":
+                    # Queued launches could be neither counted nor stopped.
+                    torch.cuda.current_stream().synchronize()
+                progress.advance(len(items) * pairs_in(owners, sources, job.triangle) * len(columns))
+
+    def _blocks(self, problem: Problem, job: _Job, threads: int) -> list[tuple[range, range]]:
+        """Ranges of owners and sources. Only the latter fix the order of the sums, so they ignore the threads."""
+        pair_work, alignment = self._pair_work(problem, job), self._module.SOURCE_ALIGNMENT
+        width = max(alignment, 2 ** int(math.log2(self._launch_work(2) / pair_work / 4) / 2))
+        height = self._owner_multiple(self._launch_work(threads) / pair_work / min(width, job.sources.n))
+        return [
+            (owners, sources)
+            for sources in cut(job.sources.n, width)
+            for owners in cut(job.owners.n, height, self._owner_multiple(sources.start, 0) if job.triangle else 0)
+        ]
+
+    def _pair_work(self, problem: Problem, job: _Job) -> float:
+        d = problem.rows.x.shape[2]
+        work = 40 * d + 400.0 if job.consumer == "terms" else 6 * d + 60.0
+        work += min(job.columns, _MOST_COLUMNS) * _COLUMN_WORK.get(job.consumer, 0) * (10 if self._on_gpu else 1)
+        return work * (1 if problem.rows.x.dtype == torch.float32 else 8 if self._on_gpu else 2)
+
+    def _launch_work(self, threads: int) -> float:
+        return _GPU_WORK if self._on_gpu else _CPU_THREAD_WORK * threads
+
+    def _owner_multiple(self, count: float, least: int = 1) -> int:
+        alignment: int = self._module.OWNER_ALIGNMENT
+        return max(least, int(count) // alignment) * alignment
+
+    def _context(self) -> Any:
+        if self._device.type == "cuda":
+            return self._module.Context(1, self._device.index, torch.cuda.current_stream(self._device).cuda_stream)
+        return self._module.Context(torch.get_num_threads(), 0, 0)
+
+    def _on_device(self) -> AbstractContextManager[Any]:
+        return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
+
+    def _zeros(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=torch.float64, device=self._device)
+
+    def _allocate(self, size: int) -> tuple[Tensor, int]:
+        """Torch aligns to at least 64 bytes, which the kernels rely on."""
+        memory = torch.empty(max(size, 1), dtype=torch.uint8, device=self._device)
+        return memory, memory.data_ptr()
+
+    def _address(self, tensor: Tensor | None, *index: int) -> int:
+        if tensor is None:
+            return 0
+        if tensor.device != self._device or not tensor.is_contiguous():
+            raise ValueError(f"the native kernels need contiguous tensors on {self._device}")
+        if not any(index):
+            return tensor.data_ptr()
+        offset = sum(i * math.prod(tensor.shape[axis + 1 :]) for axis, i in enumerate(index))
+        return tensor.data_ptr() + offset * tensor.element_size()

@@ -1,0 +1,17 @@
+"""`torch.ops.stein_ext.*`. Each op has one batch dimension, checks its own input and picks its backend."""
+
+from stein_ext._ops.matrices import stein_gram, stein_matvec, stein_terms
+from stein_ext._ops.median import median_bandwidth
+from stein_ext._ops.rbm import rbm_score
+from stein_ext._ops.sums import cumulative_ksd, discrepancy, quadratic_forms
+
+__all__ = [
+    "cumulative_ksd",
+    "discrepancy",
+    "median_bandwidth",
+    "quadratic_forms",
+    "rbm_score",
+    "stein_gram",
+    "stein_matvec",
+    "stein_terms",
+]

@@ -1,0 +1,70 @@
+"""The ops on the whole matrix of u between two samples."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stein_ext._backends import select
+from stein_ext._backends.problem import Problem
+from stein_ext._ops.checks import check_finite, check_fits, check_tensor, make_problem, without_overflow
+from stein_ext._ops.library import KERNEL, OPTIONS, Op, define
+from stein_ext._progress import Progress
+
+_SAMPLES = f"Tensor x, Tensor score, Tensor? y, Tensor? score_y, {KERNEL}"
+
+
+def _split(arguments: tuple[Any, ...]) -> tuple[Problem, str, bool | None]:
+    """The problem, the backend and the progress option. Torch leaves out trailing defaults."""
+    backend, progress = (*arguments[9:], *("auto", None)[len(arguments) - 9 :])
+    return make_problem(*arguments[:9]), backend, progress
+
+
+def _define_dense(name: str, layers: tuple[int, ...]) -> Op:
+    def fake(x: Tensor, score: Tensor, y: Tensor | None, *_: Any) -> Tensor:
+        return x.new_empty(x.shape[0], *layers, x.shape[1], (x if y is None else y).shape[1])
+
+    def implementation(*arguments: Any) -> Tensor:
+        problem, backend, progress = _split(arguments)
+        x = problem.rows.x
+        kernels = select(backend, x.device)
+
+        def compute(problem: Problem) -> Tensor:
+            n, m = problem.rows.n, problem.columns.n
+            size = len(x) * max(layers, default=1) * n * m * problem.rows.x.element_size()
+            check_fits(size, x.device, f"{name} of {n} × {m}", "; stein_matvec and ksd never form the matrix")
+            with Progress(name, progress) as bar:
+                return kernels.dense(problem, bool(layers), bar)
+
+        return without_overflow(compute, problem, x.dtype)
+
+    return define(f"{name}({_SAMPLES}, {OPTIONS})", fake=fake)(implementation)
+
+
+stein_gram = _define_dense("stein_gram", ())  # (batch, n, m)
+stein_terms = _define_dense("stein_terms", (5,))  # (batch, 5, n, m)
+
+
+@define(
+    f"stein_matvec(Tensor v, {_SAMPLES}, {OPTIONS})",
+    fake=lambda v, x, *_: x.new_empty(*x.shape[:2], v.shape[2]),
+)
+def stein_matvec(v: Tensor, *arguments: Any) -> Tensor:
+    """(batch, n, b): U v, for v of (batch, m, b)."""
+    problem, backend, progress = _split(arguments)
+    x, m = problem.rows.x, problem.columns.n
+    if v.ndim == 3 and v.shape[1] != m:
+        raise ValueError(f"v has {v.shape[1]} rows, but the matrix has {m} columns")
+    check_tensor(v, "v", (len(x), m, "b"), x)
+    check_finite(v, "v")
+    check_fits(12 * len(x) * problem.rows.n * v.shape[2], x.device, f"a product of {problem.rows.n} × {v.shape[2]}")
+    kernels = select(backend, x.device)
+    # Each column is brought near 1 by a power of two, so that its products neither overflow nor vanish.
+    scale = v.abs().amax(1, keepdim=True).clamp_(min=torch.finfo(v.dtype).tiny).log2_().floor_().sub_(1).exp2_()
+    scale.clamp_(min=torch.finfo(v.dtype).tiny)
+
+    def compute(problem: Problem) -> Tensor:
+        with Progress("stein_matvec", progress) as bar:
+            return kernels.matvec(problem, v / scale, bar).mul_(scale)
+
+    return without_overflow(compute, problem, x.dtype)

@@ -1,0 +1,66 @@
+"""The median heuristic, as an op."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stein_ext._backends import select
+from stein_ext._backends.problem import Metric, cut, robust_centre
+from stein_ext._ops.checks import ResultOverflowError, check_finite, check_fits, check_tensor, is_finite, metric_for
+from stein_ext._ops.library import define
+
+
+def _median_root(squares: Tensor) -> Tensor:
+    """NumPy's median of the square roots of each row. It reorders `squares`."""
+    count = squares.shape[1]
+    if not squares.is_cpu:
+        return squares.sort().values[:, (count - 1) // 2 : count // 2 + 1].sqrt().mean(1)
+    values, half = squares.numpy(), count // 2
+    values.partition(half)
+    upper = values[:, half]
+    lower = upper if count % 2 else values[:, :half].max(1)
+    return torch.from_numpy((np.sqrt(lower) + np.sqrt(upper)) / 2)
+
+
+def _whitened(rows: Tensor, metric: Metric) -> Tensor:
+    centred, whitener = rows - robust_centre(rows)[:, None], metric.whitener / metric.stretch
+    if whitener.ndim == 1:
+        return centred * whitener
+    # By einsum: equal rows must stay equal, and the bits must not depend on the threads.
+    whitened = np.einsum("bnk,ak->bna", centred.cpu().numpy(), whitener.cpu().numpy())
+    return torch.from_numpy(whitened).to(rows.device)
+
+
+@define(
+    "median_bandwidth(Tensor x, Tensor? preconditioner, int max_points, str backend='auto')",
+    fake=lambda x, *_: x.new_empty(x.shape[0]),
+)
+def median_bandwidth(x: Tensor, preconditioner: Tensor | None, max_points: int, backend: str = "auto") -> Tensor:
+    """(batch,): the median distance among evenly spaced rows."""
+    check_tensor(x, "x", ("batch", "n", "d"))
+    check_finite(x, "x")
+    n = min(x.shape[1], max_points)
+    if n < 2:
+        raise ValueError("the median bandwidth needs at least 2 points; pass a number as the bandwidth")
+    check_fits(4 * n * n * (1 if x.is_cpu else 4), x.device, f"the median of {n:,} points", "; lower max_points")
+    rows = x if n == x.shape[1] else x[:, np.linspace(0, x.shape[1] - 1, n).astype(np.int64)]
+    metric, kernels = metric_for(preconditioner, x), select(backend, x.device)
+    medians = []
+    for items in cut(len(x), max(1, 2 ** (21 if x.is_cpu else 25) // (n * n))):
+        points = rows[items.start : items.stop].double()
+        squares = kernels.squared_distances(_whitened(points, metric) if metric else points)
+        median = _median_root(squares)
+        for item in [item for item, value in enumerate(median.tolist()) if value == 0]:
+            positive = squares[item][squares[item] > 0]
+            if len(positive) == 0:
+                where = f" of problem {items[item]}" if len(x) > 1 else ""
+                raise ValueError(
+                    f"the median bandwidth is undefined: all {n} points{where} that it uses are equal; "
+                    "pass a number as the bandwidth"
+                )
+            median[item] = _median_root(positive[None])[0]
+        medians.append(median)
+    result = torch.cat(medians).to(x.dtype)
+    if not is_finite(result):
+        raise ResultOverflowError(f"the distances between the rows of x overflow {x.dtype}: rescale x")
+    return result

@@ -1,0 +1,167 @@
+"""The base kernels, as functions of r = (x - y)ᵀ P⁻¹ (x - y) / h²."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import torch
+from torch import Tensor
+
+from stein_ext import _ops
+from stein_ext._backends.problem import check_bandwidth, check_imq, factorise
+from stein_ext._inputs import (
+    BackendName,
+    as_batch,
+    as_count,
+    as_number,
+    as_points,
+    as_real_tensor,
+    check_run_options,
+)
+
+Bandwidth = float | Tensor | Literal["median"]
+KernelArguments = tuple[Tensor, Tensor | None, str, float, float]
+_MEDIAN_POINTS = 1000
+
+
+def median_bandwidth(
+    x: Any, *, max_points: int = _MEDIAN_POINTS, preconditioner: Any = None, backend: BackendName = "auto"
+) -> Tensor:
+    """The median distance between the rows of `x`, per problem of a batch.
+
+    At most `max_points` evenly spaced rows are used. If the median is zero, the result is the
+    median of the positive distances. It is a constant to autograd.
+
+    >>> median_bandwidth([0.0, 1.0, 3.0])
+    tensor(2., dtype=torch.float64)
+    """
+    check_run_options(backend)
+    x = as_points(x, batched=True).detach()
+    metric = None if preconditioner is None else as_real_tensor(preconditioner, "preconditioner").detach()
+    median = _ops.median_bandwidth(as_batch(x), metric, as_count(max_points, "max_points", 2), backend)
+    return median.view(x.shape[:-2])
+
+
+@dataclass(frozen=True, eq=False, init=False, repr=False)
+class Kernel:
+    """What the kernels share: the bandwidth h and the preconditioner P.
+
+    `bandwidth` is a positive number, a tensor with one per problem of a batch, or `"median"`.
+    `preconditioner` is a positive definite `(d, d)` matrix, its `(d,)` diagonal, or `None`.
+    """
+
+    bandwidth: Bandwidth
+    preconditioner: Tensor | None
+    _profile: ClassVar[str]
+
+    def __init__(self, bandwidth: Bandwidth = "median", *, preconditioner: Any = None) -> None:
+        if preconditioner is not None:
+            preconditioner = as_real_tensor(preconditioner, "preconditioner")
+            if not torch.compiler.is_compiling():
+                factorise(preconditioner)
+        vars(self).update(bandwidth=_as_bandwidth(bandwidth), preconditioner=preconditioner)
+
+    def with_bandwidth(self, bandwidth: Bandwidth) -> "Kernel":
+        """The same kernel at another bandwidth."""
+        kernel = copy.copy(self)
+        vars(kernel)["bandwidth"] = _as_bandwidth(bandwidth)
+        return kernel
+
+    def resolved(self, x: Any, *, backend: BackendName = "auto") -> "Kernel":
+        """The same kernel, with `"median"` replaced by its value on `x`."""
+        if not isinstance(self.bandwidth, str):
+            return self
+        median = median_bandwidth(x, preconditioner=self.preconditioner, backend=backend)
+        return self.with_bandwidth(median if median.ndim else median.item())
+
+    def _shape(self) -> tuple[float, float]:
+        return 1.0, -0.5
+
+    def _shown(self) -> list[str]:
+        shown = [f"bandwidth={self.bandwidth:.6g}" if isinstance(self.bandwidth, float) else f"bandwidth={self.bandwidth!r}"]
+        if self.preconditioner is not None:
+            shown.append(f"preconditioner=<shape {tuple(self.preconditioner.shape)}>")
+        return shown
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(self._shown())})"
+
+
+class RBF(Kernel):
+    """k = exp(-r / 2)."""
+
+    _profile = "rbf"
+
+
+class Matern52(Kernel):
+    """k = (1 + √(5r) + 5r / 3) exp(-√(5r))."""
+
+    _profile = "matern52"
+
+
+@dataclass(frozen=True, eq=False, init=False, repr=False)
+class IMQ(Kernel):
+    """k = (c² + r)^beta, with beta < 0. Its KSD detects non-convergence for beta in (-1, 0)."""
+
+    c: float
+    beta: float
+    _profile = "imq"
+
+    def __init__(
+        self, bandwidth: Bandwidth = "median", *, c: float = 1.0, beta: float = -0.5, preconditioner: Any = None
+    ) -> None:
+        super().__init__(bandwidth, preconditioner=preconditioner)
+        vars(self).update(c=as_number(c, "c"), beta=as_number(beta, "beta"))
+        check_imq(self.c, self.beta)
+
+    def _shape(self) -> tuple[float, float]:
+        return self.c, self.beta
+
+    def _shown(self) -> list[str]:
+        bandwidth, *rest = super()._shown()
+        return [bandwidth, f"c={self.c:g}", f"beta={self.beta:g}", *rest]
+
+
+def _as_bandwidth(bandwidth: Any) -> Bandwidth:
+    if isinstance(bandwidth, str):
+        if bandwidth != "median":
+            raise ValueError(f"bandwidth must be a positive number or 'median', not {bandwidth!r}")
+        return "median"
+    if isinstance(bandwidth, Tensor | list | tuple) or getattr(bandwidth, "ndim", 0):
+        return as_real_tensor(bandwidth, "bandwidth")
+    bandwidth = as_number(bandwidth, "bandwidth")
+    check_bandwidth(bandwidth)
+    return bandwidth
+
+
+_DEFAULT = IMQ()
+
+
+def as_kernel(kernel: Any) -> Kernel:
+    if kernel is None:
+        return _DEFAULT
+    if not isinstance(kernel, Kernel) or type(kernel) is Kernel:
+        raise TypeError(f"kernel must be an instance of RBF, IMQ or Matern52, such as IMQ(), not {kernel!r}")
+    return kernel
+
+
+def kernel_arguments(kernel: Any, x: Tensor, backend: BackendName) -> KernelArguments:
+    """The kernel as the ops take it, for the points `x`, which are (..., n, d)."""
+    kernel = as_kernel(kernel)
+    bandwidth, preconditioner = kernel.bandwidth, kernel.preconditioner
+    if isinstance(bandwidth, str):
+        metric = None if preconditioner is None else preconditioner.detach()
+        values = _ops.median_bandwidth(as_batch(x.detach()), metric, _MEDIAN_POINTS, backend)
+    elif isinstance(bandwidth, float):
+        values = torch.full((x.shape[:-2].numel(),), bandwidth, dtype=torch.float64, device="cpu")
+    else:
+        batch = x.shape[:-2] or (1,)
+        if bandwidth.ndim > len(batch) or any(
+            size not in (1, wanted) for size, wanted in zip(bandwidth.shape[::-1], batch[::-1], strict=False)
+        ):
+            raise ValueError(
+                f"bandwidth has shape {tuple(bandwidth.shape)}, but the batch of x has shape {tuple(x.shape[:-2])}; "
+                "for a scale per coordinate, pass a preconditioner"
+            )
+        values = bandwidth.expand(batch).reshape(-1)
+    return values, preconditioner, kernel._profile, *kernel._shape()

@@ -1,0 +1,146 @@
+// Stands in for csrc/cuda/ptx.cuh, so that the kernels' own source runs on the host.
+// The operand layouts follow the PTX manual's "Matrix Fragments" sections.
+#pragma once
+
+#include <math.h>
+
+#include <cmath>
+#include <cstring>
+
+#include "common/basics.h"
+#include "fibers.h"
+
+#define STEIN_KERNEL(threads)
+#define STEIN_OUT_OF_LINE inline
+#define STEIN_CONSTANT const
+
+inline double rsqrt(double x) { return 1 / std::sqrt(x); }
+
+namespace stein::STEIN_TARGET {
+
+using emulator::block_barrier;
+using emulator::block_index;
+using emulator::commit_copies;
+using emulator::copy_async;
+using emulator::shared_memory;
+using emulator::team_barrier;
+using emulator::thread_index;
+
+template <int kPending>
+void wait_for_copies() {
+  emulator::wait_for_copies(kPending);
+}
+
+template <class T>
+T shuffle_xor(T value, int mask) {
+  struct Lane {
+    T value, result;
+    int mask;
+  } mine{value, T(), mask};
+  emulator::with_warp(mine, [](Lane* const* lanes) {
+    for (int i = 0; i < 32; ++i) lanes[i]->result = lanes[i ^ lanes[i]->mask]->value;
+  });
+  return mine.result;
+}
+
+inline void add_to_own(double* address, double value) { *address += value; }
+
+inline float round_to_half(float value) {
+  if (!(std::fabs(value) < 65520)) return value * INFINITY;
+  const float step = std::ldexp(1.0f, greater(std::ilogb(value), -14) - 10);
+  return std::nearbyint(value / step) * step;
+}
+
+// A half's bits are a float's, moved down by 13, once the exponent's bias is made to match.
+inline std::uint32_t half_bits(float value) {
+  const float rebiased = std::fabs(round_to_half(value)) * 0x1p-112f;
+  std::uint32_t bits;
+  std::memcpy(&bits, &rebiased, 4);
+  return (bits >> 13 & 0x7fff) | std::uint32_t(std::signbit(value)) << 15;
+}
+
+inline double half_value(std::uint32_t pair, int which) {
+  const std::uint32_t bits = pair >> 16 * which, exponent = bits >> 10 & 31, fraction = bits & 1023;
+  const double size = exponent == 31 ? (fraction ? NAN : INFINITY)
+                      : exponent     ? (1024 + fraction) * double(1u << exponent) * 0x1p-25
+                                     : fraction * 0x1p-24;
+  return bits & 0x8000 ? -size : size;
+}
+
+inline std::uint32_t pack_halves(float first, float second) {
+  return half_bits(first) | half_bits(second) << 16;
+}
+
+// Tensor cores round towards zero.
+inline float truncate(double value) {
+  const float nearest = float(value);
+  return std::fabs(nearest) > std::fabs(value) ? std::nextafter(nearest, 0.0f) : nearest;
+}
+
+inline void mma(float (&c)[4], const std::uint32_t (&a)[4], std::uint32_t b0, std::uint32_t b1) {
+  struct Lane {
+    float* c;
+    const std::uint32_t* a;
+    std::uint32_t b[2];
+  } mine{c, a, {b0, b1}};
+  emulator::with_warp(mine, [](Lane* const* lanes) {
+    double left[16][16], right[16][8];
+    for (int lane = 0; lane < 32; ++lane) {
+      const int g = lane >> 2, t = lane % 4;
+      for (int i = 0; i < 8; ++i) {
+        const int row = i < 2 || (4 <= i && i < 6) ? g : g + 8;
+        left[row][t * 2 + (i & 1) + (i < 4 ? 0 : 8)] = half_value(lanes[lane]->a[i / 2], i % 2);
+      }
+      for (int i = 0; i < 4; ++i) {
+        right[t * 2 + (i & 1) + (i < 2 ? 0 : 8)][g] = half_value(lanes[lane]->b[i / 2], i % 2);
+      }
+    }
+    for (int lane = 0; lane < 32; ++lane) {
+      for (int i = 0; i < 4; ++i) {
+        const int row = (lane >> 2) + (i < 2 ? 0 : 8), column = lane % 4 * 2 + (i & 1);
+        double sum = lanes[lane]->c[i];
+        for (int k = 0; k < 16; ++k) sum += left[row][k] * right[k][column];
+        lanes[lane]->c[i] = truncate(sum);
+      }
+    }
+  });
+}
+
+inline void mma(double (&c)[4], const double (&a)[2], double b) {
+  struct Lane {
+    double* c;
+    const double* a;
+    double b;
+  } mine{c, a, b};
+  emulator::with_warp(mine, [](Lane* const* lanes) {
+    for (int lane = 0; lane < 32; ++lane) {
+      for (int i = 0; i < 4; ++i) {
+        const int row = lane >> 2, column = lane % 4 * 2 + (i & 1);
+        for (int k = 0; k < 4; ++k) {
+          lanes[lane]->c[i] += lanes[row * 4 + k]->a[i / 2] * lanes[column * 4 + k]->b;
+        }
+      }
+    }
+  });
+}
+
+inline float flushed(float x) { return std::fabs(x) < 0x1p-126f ? 0 : x; }
+inline float fast_exp2(float x) { return flushed(std::exp2(x)); }
+inline float fast_log2(float x) { return std::log2(x); }
+inline float fast_reciprocal(float x) { return flushed(1 / x); }
+inline float fast_rsqrt(float x) { return 1 / std::sqrt(x); }
+inline float fast_sqrt(float x) { return std::sqrt(x); }
+
+inline int shared_memory_limit(const Context&) { return emulator::shared_memory_limit(); }
+
+inline void fill_with_zeros(Address address, Index bytes, const Context&) {
+  std::memset(as<void>(address), 0, bytes);
+}
+
+template <class Arguments>
+void launch(void (*kernel)(Arguments), Index blocks, int threads, int shared_bytes, const Context&,
+            const Arguments& arguments) {
+  emulator::run_grid(blocks, threads, shared_bytes, [&] { kernel(arguments); });
+}
+
+}  // namespace stein::STEIN_TARGET
