@@ -1,6 +1,8 @@
 // How a job is cut into blocks, and a block's shared memory into stages.
 #pragma once
 
+#include <stdexcept>
+
 #include "cuda/entry_points.h"
 #include "cuda/fragments.cuh"
 
