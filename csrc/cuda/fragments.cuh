@@ -80,7 +80,10 @@ struct Operands<double> {
   }
 };
 
-// One side's part of the workspace: the exact copy, then the groups.
+// Tiles that overhang the last group read whatever follows it, and are masked.
+constexpr int kOverhangGroups = 16;
+
+// One side's workspace: for each item the exact copy, then the groups.
 template <class T, class Layout>
 struct Workspace {
   using Exact = ExactPoints<Layout::kPreconditioned>;
@@ -98,11 +101,10 @@ struct Workspace {
 
   STEIN_INLINE Exact exact(Index item) const { return {as<double>(base + item * item_bytes), d}; }
 
-  // Tiles that overhang the end read the last group again, and are masked.
-  STEIN_INLINE Index clamp(Index index) const { return lesser(index, groups - 1); }
+  Index bytes(Index batch) const { return batch * item_bytes + kOverhangGroups * group_bytes; }
 
   STEIN_INLINE char* group(Index item, Index index) const {
-    return as<char>(base + item * item_bytes + exact_bytes + clamp(index) * group_bytes);
+    return as<char>(base + item * item_bytes + exact_bytes + index * group_bytes);
   }
 };
 
@@ -113,10 +115,8 @@ STEIN_KERNEL_INLINE void direct_fragment(const Workspace<T, Layout>& owners,
                                          Index first_owner, Index first_source,
                                          double inverse_length, PairSums<double> (&sums)[2][2]) {
   const int lane = thread_index() % kWarp;
-  const Index owner = owners.clamp(first_owner / kGroup) * kGroup + lane / 4;
-  const Index source = sources.clamp(first_source / kGroup) * kGroup + first_source % kGroup;
-  direct_sums<Layout::kPreconditioned>(owners.exact(item).point(owner), 8,
-                                       sources.exact(item).point(source + lane % 4 * 2), owners.d,
+  direct_sums<Layout::kPreconditioned>(owners.exact(item).point(first_owner + lane / 4), 8,
+                                       sources.exact(item).point(first_source + lane % 4 * 2), owners.d,
                                        inverse_length, sums);
 }
 

@@ -16,11 +16,12 @@ constexpr int kTeams = 2;
 constexpr int kBlockThreads = kTeams * kTeamWarps * kWarp;
 constexpr int kBlockSources = kTeams * kWarpSources;
 constexpr int kStages = 3;
+constexpr int kLongestChunk = 8;
 static_assert(kSourceAlignment % kBlockSources == 0);
 
 // Groups of owners per warp: as many as leave every product's accumulators in registers.
 template <class T, class Layout>
-constexpr int kRowTiles = sizeof(T) == 4 ? 6 - Layout::kProducts : Layout::kProducts == 2 ? 2 : 1;
+constexpr int kRowTiles = sizeof(T) == 4 ? 6 - Layout::kProducts : 1;
 
 template <class T, class Layout>
 struct Geometry {
@@ -28,7 +29,7 @@ struct Geometry {
   static constexpr int kOwnerGroups = kTeamWarps * kRows;
   static constexpr int kBlockOwners = kOwnerGroups * kGroup;
   static constexpr int kSourceGroups = kBlockSources / kGroup;
-  static_assert(kOwnerAlignment % kBlockOwners == 0);
+  static_assert(kOwnerAlignment % kBlockOwners == 0 && kOwnerGroups <= kOverhangGroups);
 
   Problem problem;
   Job job;
@@ -39,10 +40,11 @@ struct Geometry {
   // The grid is [item][split][owner block]: neighbours read the same sources, from L2.
   Index owner_blocks, splits, split_sources;
 
-  // A stage holds, per group, `chunk` slots of one product; the last also holds the terms.
+  // A stage holds, per group, `chunk` slots of one span; the last also holds the terms. A span is
+  // one product, or all of them where they are short enough to share a stage.
   // Owners are resident, loaded once, if they fit. If not, they pass through the stages too.
   bool resident;
-  int chunk, stage_group_bytes, stage_bytes, shared_bytes;
+  int span, chunk, stage_group_bytes, stage_bytes, shared_bytes;
 
   Geometry(const Problem& problem_, const Job& job_, Index wanted_blocks, const Context& context)
       : problem(problem_),
@@ -72,7 +74,6 @@ struct Geometry {
   }
 
   void cut_shared_memory(int limit) {
-    constexpr int kLongestChunk = 16;
     const Index all_owners = kOwnerGroups * owners.group_bytes;
     const auto longest = [&](Index bytes, int groups) {
       const Index fitting = bytes / (kStages * groups * kSlotBytes) - 1;
@@ -83,7 +84,11 @@ struct Geometry {
     const int groups = kSourceGroups + (resident ? 0 : kOwnerGroups);
     if (!resident) chunk = longest(limit, groups);
     if (chunk == 0) throw std::runtime_error("this GPU has too little shared memory");
-    chunk = lesser(chunk, kLongestChunk);
+    const int all = Layout::kProducts * slots.count;
+    const bool shared = resident && all <= kLongestChunk &&
+                        kStages * groups * (all + 1) * kSlotBytes + all_owners <= limit;
+    span = shared ? all : slots.count;
+    chunk = shared ? all : lesser(chunk, kLongestChunk);
     stage_group_bytes = (chunk + 1) * kSlotBytes;
     stage_bytes = groups * stage_group_bytes;
     shared_bytes = kStages * stage_bytes + (resident ? int(all_owners) : 0);

@@ -151,7 +151,7 @@ void pack_kernel(STEIN_CONSTANT Preparation<T, Layout> job) {
 Index workspace_bytes(const Problem& problem, Side side) {
   return with_precision(problem.is_double, [&](auto real) {
     return with_layout(problem, [&](auto layout) {
-      return problem.batch * Workspace<decltype(real), decltype(layout)>(problem, side).item_bytes;
+      return Workspace<decltype(real), decltype(layout)>(problem, side).bytes(problem.batch);
     });
   });
 }
@@ -165,6 +165,9 @@ void prepare(const Problem& problem, Side side, Range range, const Context& cont
       const Preparation<T, Layout> job{
           problem, side, {problem, side}, Operands<T>::slots(problem.d), first, groups};
       const Index all = problem.batch * groups;
+      // Or leftovers in the overhang could sway, from run to run, which pairs take the safe path.
+      const Index used = problem.batch * job.workspace.item_bytes;
+      fill_with_zeros(job.workspace.base + used, job.workspace.bytes(problem.batch) - used, context);
       launch(copy_kernel<T, Layout>, ceil_div(all * kGroup, kThreads), kThreads, 0, context, job);
       launch(pack_kernel<T, Layout>, ceil_div(all * kWarp, kThreads), kThreads, 0, context, job);
     });

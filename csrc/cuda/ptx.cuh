@@ -27,7 +27,7 @@ STEIN_KERNEL_INLINE char* shared_memory() {
 
 STEIN_KERNEL_INLINE void block_barrier() { __syncthreads(); }
 
-// Waits for the `threads` threads that name barrier `id`, which is 1 or more.
+// Waits for the `threads` threads that name barrier `id`. Barrier 0 is the block's.
 STEIN_KERNEL_INLINE void team_barrier(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
@@ -40,13 +40,16 @@ STEIN_KERNEL_INLINE T shuffle_xor(T value, int mask) {
 // Adds without waiting for the load. Only one thread uses each address, so the order is fixed.
 STEIN_KERNEL_INLINE void add_to_own(double* address, double value) { atomicAdd(address, value); }
 
-// Starts a copy of 16 bytes from global to shared memory.
-STEIN_KERNEL_INLINE void copy_async(void* to, const void* from) {
+// Tells the compiler that all lanes hold this value, so that it can use the warp's scalar unit.
+STEIN_KERNEL_INLINE int uniform(int value) { return __shfl_sync(0xffffffff, value, 0); }
+
+// If `wanted`, starts a copy of 16 bytes from global to shared memory.
+STEIN_KERNEL_INLINE void copy_async(void* to, const void* from, bool wanted) {
 #if __CUDA_ARCH__ >= 800
   const auto address = static_cast<unsigned>(__cvta_generic_to_shared(to));
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from) : "memory");
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(address), "l"(from), "r"(int(wanted)) : "memory");
 #else
-  *static_cast<uint4*>(to) = *static_cast<const uint4*>(from);
+  if (wanted) *static_cast<uint4*>(to) = *static_cast<const uint4*>(from);
 #endif
 }
 

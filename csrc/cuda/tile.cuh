@@ -31,24 +31,30 @@ class TileEngine {
  public:
   STEIN_KERNEL_INLINE TileEngine(const G& geometry, const Place& place, Index first_source,
                                  int tiles)
-      : g_(geometry), place_(place), pipeline_(geometry, place, first_source, tiles) {}
+      : g_(geometry), place_(place), pipeline_(geometry, place, first_source, tiles) {
+    const Job& job = g_.job;
+    whole_end_ = job.triangle ? lesser(job.sources.end, place.first_owner) : job.sources.end;
+    if (place.first_owner + kRows * kGroup > job.owners.end) whole_end_ = 0;
+  }
 
   // The warp's next tile, at unit bandwidth, with zeros for the pairs outside the job.
   STEIN_KERNEL_INLINE void next(Index first_source, Tile<T, kRows>& u) {
     Tile<T, kRows> products[Layout::kProducts] = {};
     Stage stage{};
-    int length = 0;
     STEIN_UNROLL
     for (int f = 0; f < Layout::kProducts; ++f) {
+      int slot = 0;
       STEIN_KEEP_ROLLED
-      for (int slot = 0; slot < g_.slots.count; slot += length) {
-        length = lesser(g_.chunk, g_.slots.count - slot);
-        stage = pipeline_.advance(f * g_.slots.count + slot);
+      do {
+        const int length = lesser(g_.chunk, g_.slots.count - slot);
+        if (f == 0 || g_.span == g_.slots.count) {
+          stage = pipeline_.advance(f * g_.slots.count + slot);
+        }
         multiply(stage, lesser(length, g_.slots.split - slot), length, products[f]);
-      }
+        stage.skip(length);
+        slot += length;
+      } while (slot < g_.slots.count);
     }
-    stage.owners += length * kSlotBytes;
-    stage.sources += length * kSlotBytes;
 
     unsigned untrusted = 0;
     with_profile_of<Layout>(g_.problem, [&](auto phi) {
@@ -175,11 +181,13 @@ class TileEngine {
     const double inverse_length = 1 / length_of(problem, place_.item);
     STEIN_KEEP_ROLLED
     for (int which = 0; which < kRows * kColumnTiles; ++which) {
-      if (!(untrusted >> which & 1)) continue;
+      const Index owner = place_.first_owner + which / kColumnTiles * kGroup;
+      const Index source = first_source + which % kColumnTiles * 8;
+      if (!(untrusted >> which & 1) || owner >= g_.job.owners.end || source >= g_.job.sources.end) {
+        continue;
+      }
       PairSums<double> sums[2][2];
-      direct_fragment(g_.owners, g_.sources, place_.item,
-                      place_.first_owner + which / kColumnTiles * kGroup,
-                      first_source + which % kColumnTiles * 8, inverse_length, sums);
+      direct_fragment(g_.owners, g_.sources, place_.item, owner, source, inverse_length, sums);
       T values[4];
       STEIN_UNROLL
       for (int e = 0; e < 4; ++e) {
@@ -195,12 +203,12 @@ class TileEngine {
   }
 
   STEIN_KERNEL_INLINE void mask(Index first_source, Tile<T, kRows>& u) const {
+    if (first_source + kWarpSources <= whole_end_) return;
     const Job& job = g_.job;
     const auto clip = [](Index count) { return int(lesser<Index>(greater<Index>(count, -99), 99)); };
     const int owners = clip(job.owners.end - place_.first_owner);
     const int sources = clip(job.sources.end - first_source);
     const int lead = job.triangle ? clip(place_.first_owner - first_source) : kWarpSources;
-    if (owners >= kRows * kGroup && sources >= kWarpSources && lead >= kWarpSources) return;
     for_each_entry<kRows>([&](int row, int column, int e) {
       const int owner = row * kGroup + place_.lane / 4 + e / 2 * 8;
       const int source = place_.source_offset(column, e);
@@ -211,6 +219,7 @@ class TileEngine {
   const G& g_;
   const Place& place_;
   Pipeline<T, Layout> pipeline_;
+  Index whole_end_;  // tiles that end by this source need no mask
 };
 
 template <class T, class Layout>
@@ -234,8 +243,9 @@ void tile_kernel(STEIN_CONSTANT TileArguments<T, Layout> arguments) {
   place.split = column % unsigned(g.splits);
   place.item = column / unsigned(g.splits);
   place.lane = thread_index() % kWarp;
-  place.team_warp = thread_index() / kWarp % kTeamWarps;
-  place.team = thread_index() / (kWarp * kTeamWarps);
+  const unsigned warp = uniform(thread_index() / kWarp);
+  place.team_warp = warp % kTeamWarps;
+  place.team = warp / kTeamWarps;
   const Index block_owner = job.owners.begin + place.owner_block * G::kBlockOwners;
   place.first_owner = block_owner + place.team_warp * G::kRows * kGroup;
 

@@ -21,10 +21,15 @@ namespace stein::STEIN_TARGET {
 using emulator::block_barrier;
 using emulator::block_index;
 using emulator::commit_copies;
-using emulator::copy_async;
 using emulator::shared_memory;
 using emulator::team_barrier;
 using emulator::thread_index;
+
+inline int uniform(int value) { return value; }
+
+inline void copy_async(void* to, const void* from, bool wanted) {
+  if (wanted) emulator::copy_async(to, from);
+}
 
 template <int kPending>
 void wait_for_copies() {
