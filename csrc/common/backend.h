@@ -50,7 +50,7 @@ struct Problem {
   double gain;
   double stretch;
   Address bandwidth;  // double (batch)
-  Address centre;     // T (batch, d)
+  Address centre;     // T (batch, d), filled by preparing the first owners
   Metric metric;
   Address precision;  // double (d) or (d, d), with trace d
   Address whitener;   // the same shape: whitener' whitener = precision

@@ -36,6 +36,25 @@ struct ExactPoints {
   }
 };
 
+// Coordinate k of the centre: the median of a few evenly spaced owners, which a burn-in does not
+// move. Counting ranks needs no branches.
+template <class T>
+STEIN_KERNEL_INLINE void find_centre(const Problem& problem, Index item, Index k) {
+  constexpr int kMost = 32;
+  const Index n = problem.owners.n, d = problem.d;
+  const int count = int(lesser<Index>(n, kMost));
+  const T* first = as<const T>(problem.owners.x) + item * n * d + k;
+  const Index step = n / count * d;
+  T values[kMost], median = -INFINITY;
+  for (int i = 0; i < kMost; ++i) values[i] = i < count ? first[i * step] : INFINITY;
+  for (int i = 0; i < kMost; ++i) {
+    int rank = 0;
+    for (int j = 0; j < kMost; ++j) rank += values[j] < values[i];
+    median = greater<T>(median, 2 * rank < count ? values[i] : -INFINITY);
+  }
+  as<T>(problem.centre)[item * d + k] = median;
+}
+
 // Copies point i, and returns its |s|^2. Padding sits at the centre, where it upsets no norm.
 template <class T, bool kPreconditioned>
 STEIN_KERNEL_INLINE double copy_point(const Problem& problem, const Points& points, Index item,

@@ -33,12 +33,15 @@ class SignTables {
   STEIN_INLINE explicit SignTables(const T* u) { fill<0>(u); }
 
   template <int kTable = 0>
-  STEIN_INLINE Entry signed_sum(std::uint32_t signs) const {
-    constexpr int kFirstEntry = first_entry(kTable), kFirstBit = first_bit(kTable);
-    const Entry& entry =
-        (entries_ + kFirstEntry)[signs >> kFirstBit & ((1u << kTableWidths[kTable]) - 1)];
-    if constexpr (kTable + 1 == kTables) return entry;
-    else return entry + signed_sum<kTable + 1>(signs);
+  STEIN_INLINE Entry add_signed_sum(Entry sum, std::uint32_t signs) const {
+    // A rotation and a mask give the entry's offset in bytes.
+    constexpr int kShift = __builtin_ctz(kVectorBytes), kTurn = (first_bit(kTable) - kShift) & 31;
+    constexpr int kFirstEntry = first_entry(kTable);
+    const std::uint32_t turned = signs >> kTurn | signs << (-kTurn & 31);
+    const std::size_t offset = (turned & ((1u << kTableWidths[kTable]) - 1) << kShift) * std::size_t(kTableVectors);
+    sum = sum + *reinterpret_cast<const Entry*>(reinterpret_cast<const char*>(entries_ + kFirstEntry) + offset);
+    if constexpr (kTable + 1 == kTables) return sum;
+    else return add_signed_sum<kTable + 1>(sum, signs);
   }
 
  private:
@@ -108,7 +111,7 @@ __attribute__((noinline)) void sign_forms(const Task& task, const Tiles<T>& tile
         const SignTables<T> tables(u + j * Strip<T>::kSize + pass * Entry::kSize);
         Entry* __restrict totals = gathered + pass * draws;
         for (Index draw = 0; draw < draws; ++draw) {
-          totals[draw] = totals[draw] + tables.signed_sum(signs[draw]);
+          totals[draw] = tables.add_signed_sum(totals[draw], signs[draw]);
         }
       }
     }

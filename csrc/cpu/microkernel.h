@@ -22,14 +22,12 @@ STEIN_INLINE void multiply(const T* scalars, Index row_step, Index scalar_step,
                            const T* const (&vectors)[N], Index vector_step, Index depth,
                            Pack<T, N> (&sums)[kRows]) {
   using V = Pack<T, N>;
-  const auto column = [&](Index k) {
-    return V::generate([&](int i) { return load_vector<Vector<T>>(vectors[i] + k * vector_step); });
-  };
-  const V first = column(0);
   STEIN_UNROLL
-  for (int r = 0; r < kRows; ++r) sums[r] = V::splat(scalars[r * row_step]) * first;
-  for (Index k = 1; k < depth; ++k) {
-    const V right = column(k);
+  for (int r = 0; r < kRows; ++r) sums[r] = V(0);
+  if (depth < 1) __builtin_unreachable();
+  for (Index k = 0; k < depth; ++k) {
+    const V right =
+        V::generate([&](int i) { return load_vector<Vector<T>>(vectors[i] + k * vector_step); });
     STEIN_UNROLL
     for (int r = 0; r < kRows; ++r) {
       sums[r] = sums[r] + V::splat(scalars[r * row_step + k * scalar_step]) * right;

@@ -20,28 +20,16 @@ void deposit(const Task& task, Index column, const StripTotals<T>& totals) {
 
 template <class T>
 __attribute__((noinline)) void row_sums(const Task& task, const Tiles<T>& tiles) {
-  using V = Strip<T>;
   const T* weights = as<const T>(task.job.operand);
   StripTotals<T> totals(0);
-  V u[kTileSources];
   for (Index first = task.sources.begin; first < task.sources.end; first += kTileSources) {
-    tiles.compute(first, u);
-    V sums[2] = {V(0), V(0)};  // two chains, to cover the latency of an addition
+    T padded[kTileSources];
     if (weights) {
-      T own[kTileSources] = {};
       const Index count = lesser<Index>(kTileSources, task.sources.end - first);
-      std::memcpy(own, weights + task.item * task.problem.sources.n + first, count * sizeof(T));
-      for (int j = 0; j < kTileSources; j += 2) {
-        sums[0] = sums[0] + V::splat(own[j]) * u[j];
-        sums[1] = sums[1] + V::splat(own[j + 1]) * u[j + 1];
-      }
-    } else {
-      for (int j = 0; j < kTileSources; j += 2) {
-        sums[0] = sums[0] + u[j];
-        sums[1] = sums[1] + u[j + 1];
-      }
+      std::memset(padded, 0, sizeof(padded));
+      std::memcpy(padded, weights + task.item * task.problem.sources.n + first, count * sizeof(T));
     }
-    totals = totals + widen(sums[0] + sums[1]);
+    totals = totals + widen(tiles.sum(first, weights ? padded : nullptr));
   }
   deposit<T>(task, 0, totals);
 }

@@ -25,6 +25,12 @@ void prepare(const Problem& problem, Side side, Range range, const Context& cont
       return &prepare_panel<decltype(real), decltype(layout)>;
     });
   });
+  if (side == Side::owners && range.begin == 0) {
+    const auto find = problem.is_double ? find_centre<double> : find_centre<float>;
+    for_each_task(problem.batch, context, [&](Index item, int) {
+      for (Index k = 0; k < problem.d; ++k) find(problem, item, k);
+    });
+  }
   const Index tasks = ceil_div(range.end - range.begin, kPadding);
   for_each_task(problem.batch * tasks, context, [&](Index task, int) {
     const Index first = range.begin + task % tasks * kPadding;

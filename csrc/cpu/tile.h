@@ -22,6 +22,9 @@ class Tiles {
   // u[j] for the source first_source + j, at unit bandwidth, with zeros outside the job.
   virtual void compute(Index first_source, Strip<T>* u) const = 0;
 
+  // The sum of that tile's u[j], times weights[j] unless those are null.
+  virtual Strip<T> sum(Index first_source, const T* weights) const = 0;
+
  protected:
   ~Tiles() = default;
 };
@@ -46,6 +49,8 @@ class TileEngine final : public Tiles<T> {
   using V = Strip<T>;
   using Products = V[Layout::kProducts][kTileSources];
   static constexpr int kPanel = Panels<T, Layout>::kPanel;
+  // Up to this d, a trip through the buffer costs more than a small register block does.
+  static constexpr int kShallow = kVectorBytes == 64 ? 16 : 8;
 
  public:
   TileEngine(const Task& task, Phi phi)
@@ -63,6 +68,10 @@ class TileEngine final : public Tiles<T> {
       for (int i = 0; i < kBlockVectors; ++i) {
         owner_features_[f][i] = owners_.feature(f, task.first_owner + i * kLanes<T>);
       }
+      for (Index k = 0; k < lesser<Index>(owners_.d, kShallow); ++k) {
+        shallow_features_[k][f] = V::generate(
+            [&](int i) { return load_vector<Vector<T>>(owner_features_[f][i] + k * kPanel); });
+      }
     }
   }
 
@@ -75,24 +84,57 @@ class TileEngine final : public Tiles<T> {
       if (~untrusted) epilogue(first_source, products, u);
     }
     if (untrusted) recompute(untrusted, first_source, u);
-    mask(first_source, u);
+    if (!is_whole(first_source)) mask(first_source, u);
+  }
+
+  V sum(Index first_source, const T* weights) const override {
+    if (owners_.d <= kShallow && is_whole(first_source) && !is_suspect(first_source)) {
+      return weights ? shallow_sum<true>(first_source, weights)
+                     : shallow_sum<false>(first_source, nullptr);
+    }
+    V u[kTileSources], sums[2] = {V(0), V(0)};  // two chains cover the latency of an addition
+    compute(first_source, u);
+    for (int j = 0; j < kTileSources; j += 2) {
+      sums[0] = weights ? sums[0] + V::splat(weights[j]) * u[j] : sums[0] + u[j];
+      sums[1] = weights ? sums[1] + V::splat(weights[j + 1]) * u[j + 1] : sums[1] + u[j + 1];
+    }
+    return sums[0] + sums[1];
   }
 
  private:
-  __attribute__((noinline)) void multiply_features(int product, Index first_source,
-                                                   V* __restrict out) const {
-    const Index d = sources_.d;
-    for (Index k = 0; k < d; k += piece_) {
-      const Index depth = lesser(piece_, d - k);
-      const T* vectors[kBlockVectors];
-      for (int i = 0; i < kBlockVectors; ++i) vectors[i] = owner_features_[product][i] + k * kPanel;
-      for (int j = 0; j < kTileSources; j += kBlockRows) {
+  STEIN_INLINE bool is_suspect(Index first_source) const {
+    return trust_.suspects(owner_norm_, sources_.norm(first_source, kTileSources));
+  }
+
+  STEIN_INLINE bool is_whole(Index first_source) const {
+    const Index end = first_source + kTileSources;
+    return task_.owners == V::kSize && end <= task_.sources.end &&
+           (!task_.job.triangle || end <= task_.first_owner);
+  }
+
+  template <bool kAdd>
+  __attribute__((noinline)) void multiply_piece(int product, Index first_source, Index k,
+                                                V* __restrict out) const {
+    const Index d = sources_.d, depth = lesser(piece_, d - k);
+    const T* vectors[kBlockVectors];
+    STEIN_UNROLL
+    for (int i = 0; i < kBlockVectors; ++i) vectors[i] = owner_features_[product][i] + k * kPanel;
+    const T* panel = sources_.feature(product, first_source) + k * kPanel;
+    for (const V* end = out + kTileSources; out != end; panel += d * kPanel) {
+      STEIN_UNROLL
+      for (int j = 0; j < kPanel; j += kBlockRows) {
         V sums[kBlockRows];
-        const T* scalars = sources_.feature(product, first_source + j) + k * kPanel;
-        multiply(scalars, 1, kPanel, vectors, kPanel, depth, sums);
+        multiply(panel + j, 1, kPanel, vectors, kPanel, depth, sums);
         STEIN_UNROLL
-        for (int r = 0; r < kBlockRows; ++r) out[j + r] = k ? out[j + r] + sums[r] : sums[r];
+        for (int r = 0; r < kBlockRows; ++r, ++out) *out = kAdd ? *out + sums[r] : sums[r];
       }
+    }
+  }
+
+  STEIN_INLINE void multiply_features(int product, Index first_source, V* out) const {
+    multiply_piece<false>(product, first_source, 0, out);
+    for (Index k = piece_; k < sources_.d; k += piece_) {
+      multiply_piece<true>(product, first_source, k, out);
     }
   }
 
@@ -119,9 +161,45 @@ class TileEngine final : public Tiles<T> {
                     [&](int j, auto... pair) { u[j] = Layout::value(phi, pair...); });
   }
 
+  // Products, epilogue and sum in one pass, all in registers.
+  template <bool kWeighted>
+  __attribute__((noinline, flatten)) V shallow_sum(Index first_source, const T* weights) const {
+    constexpr int kRows = kVectorBytes == 64 && Layout::kProducts < 4 ? 2 : 1;
+    const Phi phi = phi_;
+    const Index d = sources_.d, padded = sources_.padded;
+    const T* terms = sources_.terms + first_source;
+    V sum(0);
+    for (int first = 0; first < kTileSources; first += kPanel) {
+      const T* panel = sources_.feature(0, first_source + first);
+      for (int j = 0; j < kPanel; j += kRows) {
+        V dots[kRows][Layout::kProducts];
+        const auto step = [&](Index k, bool starts) {
+          STEIN_UNROLL
+          for (int e = 0; e < Layout::kProducts * kRows; ++e) {
+            const int f = e / kRows, r = e % kRows;
+            const V product =
+                V::splat(panel[f * padded * d + k * kPanel + j + r]) * shallow_features_[k][f];
+            dots[r][f] = starts ? product : dots[r][f] + product;
+          }
+        };
+        step(0, true);
+        for (Index k = 1; k < d; ++k) step(k, false);
+        STEIN_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          V source[Layout::kTerms];
+          STEIN_UNROLL
+          for (int f = 0; f < Layout::kTerms; ++f) source[f] = V::splat(terms[f * padded + first + j + r]);
+          const V u = Layout::value(phi, dots[r], owner_terms_, source);
+          sum = kWeighted ? sum + V::splat(weights[first + j + r]) * u : sum + u;
+        }
+      }
+    }
+    return sum;
+  }
+
   __attribute__((flatten)) std::uint32_t find_untrusted(Index first_source,
                                                         const Products& products) const {
-    if (!trust_.suspects(owner_norm_, sources_.norm(first_source, kTileSources))) return 0;
+    if (!is_suspect(first_source)) return 0;
     std::uint32_t bits = 0;
     for_each_source(first_source, products, [&](int j, auto... pair) {
       bits |= std::uint32_t(any_positive(Layout::excess(phi_, trust_, pair...))) << j;
@@ -146,7 +224,6 @@ class TileEngine final : public Tiles<T> {
   void mask(Index first_source, V* u) const {
     const Index sources = task_.sources.end - first_source;
     const Index lead = task_.job.triangle ? task_.first_owner - first_source : kTileSources;
-    if (task_.owners == V::kSize && sources >= kTileSources && lead >= kTileSources) return;
     T indices[V::kSize];
     for (int i = 0; i < V::kSize; ++i) indices[i] = i < task_.owners ? T(i) : T(-1);
     const V lanes = V::load(indices);
@@ -162,6 +239,7 @@ class TileEngine final : public Tiles<T> {
   Trust<T> trust_;
   T owner_norm_;
   Index piece_;
+  V shallow_features_[kShallow][Layout::kProducts];
   V owner_terms_[Layout::kTerms];
   const T* owner_features_[Layout::kProducts][kBlockVectors];
 };

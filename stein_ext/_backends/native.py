@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stein_ext._backends.problem import Problem, Sample, cut, pairs_in, robust_centre
+from stein_ext._backends.problem import Problem, Sample, cut, pairs_in
 from stein_ext._backends.twin import Twin
 from stein_ext._progress import Progress
 
@@ -125,7 +125,7 @@ class Native:
         """The native problem for these items, with its workspaces filled, and the tensors that it points into."""
         module, kernels, metric, first = self._module, self._kernels, problem.metric, items.start
         x, d = problem.rows.x, problem.rows.x.shape[2]
-        centre = robust_centre(x if len(items) == len(x) else x[first : items.stop]).contiguous()
+        centre = x.new_empty(len(items), d)
         owners, sources = (
             module.Points(sample.n, self._address(sample.x, first), self._address(sample.score, first), diagonal, 0)
             for sample, diagonal in ((job.owners, self._address(job.diagonal, first)), (job.sources, 0))
