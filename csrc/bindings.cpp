@@ -57,7 +57,8 @@ py::class_<Struct> bind_struct(py::module_& module, const char* name, Fields Str
 }
 
 template <class Result, class... Arguments>
-void bind_call(py::class_<Backend>& type, const char* name, Result (*Backend::*call)(Arguments...)) {
+void bind_call(py::class_<Backend>& type, const char* name,
+               Result (*Backend::*call)(Arguments...)) {
   type.def(
       name,
       [call](const Backend& backend, Arguments... arguments) {
@@ -89,21 +90,28 @@ void bind(py::module_& module) {
       .value("count_forms", Consumer::count_forms);
 
   bind_struct(module, "Points", &Points::n, &Points::x, &Points::score, &Points::diagonal,
-              &Points::workspace).def_readonly("n", &Points::n).def_readwrite("workspace", &Points::workspace);
+              &Points::workspace)
+      .def_readonly("n", &Points::n)
+      .def_readwrite("workspace", &Points::workspace);
   bind_struct(module, "Problem", &Problem::batch, &Problem::d, &Problem::is_double,
               &Problem::profile, &Problem::beta, &Problem::gain, &Problem::stretch,
               &Problem::bandwidth, &Problem::centre, &Problem::metric, &Problem::precision,
-              &Problem::whitener, &Problem::owners, &Problem::sources).def_readwrite("owners", &Problem::owners).def_readwrite("sources", &Problem::sources);
+              &Problem::whitener, &Problem::owners, &Problem::sources)
+      .def_readwrite("owners", &Problem::owners)
+      .def_readwrite("sources", &Problem::sources);
   bind_struct(module, "Range", &Range::begin, &Range::end);
   bind_struct(module, "Job", &Job::consumer, &Job::triangle, &Job::owners, &Job::sources,
-              &Job::columns, &Job::stride, &Job::operand, &Job::out, &Job::scratch).def_readwrite("scratch", &Job::scratch);
+              &Job::columns, &Job::stride, &Job::operand, &Job::out, &Job::scratch)
+      .def_readwrite("scratch", &Job::scratch);
   bind_struct(module, "RbmJob", &RbmJob::batch, &RbmJob::n, &RbmJob::d, &RbmJob::hidden,
               &RbmJob::is_double, &RbmJob::coupling, &RbmJob::x, &RbmJob::x_step, &RbmJob::weight,
               &RbmJob::visible_bias, &RbmJob::hidden_bias, &RbmJob::out, &RbmJob::out_step,
-              &RbmJob::scratch).def_readwrite("scratch", &RbmJob::scratch);
+              &RbmJob::scratch)
+      .def_readwrite("scratch", &RbmJob::scratch);
   bind_struct(module, "DistanceJob", &DistanceJob::batch, &DistanceJob::n, &DistanceJob::d,
               &DistanceJob::columns, &DistanceJob::out);
-  bind_struct(module, "Context", &Context::threads, &Context::device, &Context::stream).def_readonly("threads", &Context::threads);
+  bind_struct(module, "Context", &Context::threads, &Context::device, &Context::stream)
+      .def_readonly("threads", &Context::threads);
 
   py::class_<Backend> backend(module, "Backend", py::module_local());
   backend.def_readonly("name", &Backend::name);

@@ -52,13 +52,14 @@ def as_companion(value: Any, name: str, x: Tensor, dtype: torch.dtype | None = N
     """An array that goes with `x`, in its dtype by default. A tensor must be on its device already."""
     if isinstance(value, Tensor) and value.device != x.device:
         raise ValueError(f"{name} is on the device {value.device}, but x is on {x.device}")
-    return as_real_tensor(value, name).to(x.device, dtype or x.dtype)
+    value, dtype = as_real_tensor(value, name), dtype or x.dtype
+    return value if value.dtype == dtype and value.device == x.device else value.to(x.device, dtype)
 
 
 def as_batch(tensor: Tensor, trailing: int = 2) -> Tensor:
     """The ops take exactly one batch dimension."""
     if tensor.ndim == trailing:
-        return tensor[None]
+        return tensor.unsqueeze(0)
     return tensor.flatten(0, -trailing - 1)
 
 

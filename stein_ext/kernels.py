@@ -78,7 +78,9 @@ class Kernel:
         return 1.0, -0.5
 
     def _shown(self) -> list[str]:
-        shown = [f"bandwidth={self.bandwidth:.6g}" if isinstance(self.bandwidth, float) else f"bandwidth={self.bandwidth!r}"]
+        shown = [
+            f"bandwidth={self.bandwidth:.6g}" if isinstance(self.bandwidth, float) else f"bandwidth={self.bandwidth!r}"
+        ]
         if self.preconditioner is not None:
             shown.append(f"preconditioner=<shape {tuple(self.preconditioner.shape)}>")
         return shown

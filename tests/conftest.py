@@ -44,6 +44,7 @@ class Target:
 def pytest_configure(config):
     config.addinivalue_line("markers", "large: too much work for the emulator")
     config.addinivalue_line("markers", "native: about the compiled kernels alone")
+    config.addinivalue_line("markers", "emulated: about the emulator alone")
     config.addinivalue_line("markers", "gpu: needs a GPU")
 
 
@@ -57,6 +58,8 @@ def pytest_generate_tests(metafunc):
             names.append("emulator")
         if metafunc.definition.get_closest_marker("native"):
             names = [name for name in names if "torch" not in name]
+        if metafunc.definition.get_closest_marker("emulated"):
+            names = ["emulator"]
         metafunc.parametrize("target", parameters(names), indirect=True)
     if "device" in metafunc.fixturenames:
         metafunc.parametrize("device", parameters(["cpu", "cuda"]))

@@ -58,7 +58,7 @@ STEIN_KERNEL_INLINE void find_centre(const Problem& problem, Index item, Index k
 // Copies point i, and returns its |s|^2. Padding sits at the centre, where it upsets no norm.
 template <class T, bool kPreconditioned>
 STEIN_KERNEL_INLINE double copy_point(const Problem& problem, const Points& points, Index item,
-                                    Index i, ExactPoints<kPreconditioned> exact) {
+                                      Index i, ExactPoints<kPreconditioned> exact) {
   const Index d = problem.d, row = item * points.n + i;
   const bool real = i < points.n;
   const T* x = real ? as<const T>(points.x) + row * d : as<const T>(problem.centre) + item * d;
@@ -108,7 +108,8 @@ STEIN_KERNEL_INLINE void precondition(const Problem& problem, const T* centre, d
       const V factor(as<const double>(problem.precision)[entry]);
       const V factor_high = Math<V>::high_half(factor);
       const V product = factor_high * x_high, sum = high + product;
-      low = low + (sum_error(high, product, sum) + factor * x_low + (factor - factor_high) * x_high);
+      low =
+          low + (sum_error(high, product, sum) + factor * x_low + (factor - factor_high) * x_high);
       high = sum;
       whitened = whitened + V(as<const double>(problem.whitener)[entry]) * centred;
     }
@@ -162,7 +163,9 @@ STEIN_KERNEL_INLINE void direct_sums(const double* owners, int owner_gap, const 
       const auto owner = [&](Field f) {
         return Exact::template load<V>(owners + i * owner_gap, k, f);
       };
-      const auto source = [&](Field f) { return V(sources[k * Exact::kStep + f * kExactPanel + j]); };
+      const auto source = [&](Field f) {
+        return V(sources[k * Exact::kStep + f * kExactPanel + j]);
+      };
       PairSums<V>& sum = sums[i][j];
       const V delta = owner(kPosition) - source(kPosition);
       V m = delta;

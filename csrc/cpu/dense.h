@@ -41,7 +41,8 @@ __attribute__((flatten)) void terms(const Task& task) {
         with_profile_of<Layout>(problem, [&](auto phi) {
           direct_terms(phi(sums[e].r), sums[e], problem.d, problem.gain, amplitude, values);
         });
-        for (int term = 0; term < kSteinTerms; ++term) store_as(lines[e][term] + lane, values[term]);
+        for (int term = 0; term < kSteinTerms; ++term)
+          store_as(lines[e][term] + lane, values[term]);
       }
     });
     for (Index e = 0; e < 2 && source + e < task.sources.end; ++e) {

@@ -38,10 +38,14 @@ class SignTables {
     constexpr int kShift = __builtin_ctz(kVectorBytes), kTurn = (first_bit(kTable) - kShift) & 31;
     constexpr int kFirstEntry = first_entry(kTable);
     const std::uint32_t turned = signs >> kTurn | signs << (-kTurn & 31);
-    const std::size_t offset = (turned & ((1u << kTableWidths[kTable]) - 1) << kShift) * std::size_t(kTableVectors);
-    sum = sum + *reinterpret_cast<const Entry*>(reinterpret_cast<const char*>(entries_ + kFirstEntry) + offset);
-    if constexpr (kTable + 1 == kTables) return sum;
-    else return add_signed_sum<kTable + 1>(sum, signs);
+    const std::size_t offset =
+        (turned & ((1u << kTableWidths[kTable]) - 1) << kShift) * std::size_t(kTableVectors);
+    sum = sum + *reinterpret_cast<const Entry*>(
+                    reinterpret_cast<const char*>(entries_ + kFirstEntry) + offset);
+    if constexpr (kTable + 1 == kTables)
+      return sum;
+    else
+      return add_signed_sum<kTable + 1>(sum, signs);
   }
 
  private:
@@ -54,7 +58,8 @@ class SignTables {
     signed_sums<kHigh>(u + (kFirstBit + kLow) * Strip<T>::kSize, high);
     for (int h = 0; h < 1 << kHigh; ++h) {
       STEIN_UNROLL
-      for (int l = 0; l < 1 << kLow; ++l) entries_[kFirstEntry + (h << kLow) + l] = high[h] + low[l];
+      for (int l = 0; l < 1 << kLow; ++l)
+        entries_[kFirstEntry + (h << kLow) + l] = high[h] + low[l];
     }
     if constexpr (kTable + 1 < kTables) fill<kTable + 1>(u);
   }
@@ -138,7 +143,8 @@ template <class T>
 STEIN_INLINE Vector<T> load_counts(const std::int8_t* from) {
 #if defined(__AVX512F__)
   if constexpr (sizeof(T) == 4) {
-    return _mm512_maskz_cvtepi32_ps(0xffff, _mm512_maskz_cvtepi8_epi32(0xffff, load_vector<__m128i>(from)));
+    return _mm512_maskz_cvtepi32_ps(0xffff,
+                                    _mm512_maskz_cvtepi8_epi32(0xffff, load_vector<__m128i>(from)));
   }
 #elif defined(__AVX2__)
   if constexpr (sizeof(T) == 4) {
@@ -180,9 +186,10 @@ __attribute__((noinline)) void count_forms(const Task& task, const Tiles<T>& til
   const auto flush = [&] {
     for (Index draw = 0; draw < draws; ++draw) {
       forms[draw] += sum_of_lanes(sums[draw] * Strip<T>::generate([&](int i) {
-        const Index owner = task.first_owner + i * kLanes<T>;
-        return load_counts<T>(counts(word_of(task, owner), draw) + owner % kWordRows);
-      }));
+                                    const Index owner = task.first_owner + i * kLanes<T>;
+                                    return load_counts<T>(counts(word_of(task, owner), draw) +
+                                                          owner % kWordRows);
+                                  }));
     }
   };
   gather_and_flush(task, tiles, sums, gather, flush);

@@ -23,9 +23,9 @@ struct Fits<float> {
 template <>
 struct Fits<double> {
   static constexpr double kExp2[] = {
-      7.070977866508138e-9,   1.0205905413765595e-7, 1.3215451633221434e-6, 1.5252672924850737e-5,
+      7.070977866508138e-9,  1.0205905413765595e-7, 1.3215451633221434e-6, 1.5252672924850737e-5,
       1.5403530424776529e-4, 1.3333558200794592e-3, 9.618129107618665e-3,  5.550410866465167e-2,
-      0.24022650695910075,    0.6931471805599462};
+      0.24022650695910075,   0.6931471805599462};
   static constexpr double kLog2[] = {0.24291815437461847, 0.26144408195618823, 0.3206163931685336,
                                      0.4121984019791472,  0.5770780172467521,  0.9617966939243336,
                                      2.885390081777927};
@@ -51,18 +51,24 @@ struct Math<Pack<T, N>> {
   STEIN_INLINE static V max(const V& a, const V& b) {
 #if defined(__AVX512F__)
     return V::generate([&](int i) {
-      if constexpr (kSingle) return _mm512_maskz_max_ps(0xffff, a.part[i], b.part[i]);
-      else return _mm512_maskz_max_pd(0xff, a.part[i], b.part[i]);
+      if constexpr (kSingle)
+        return _mm512_maskz_max_ps(0xffff, a.part[i], b.part[i]);
+      else
+        return _mm512_maskz_max_pd(0xff, a.part[i], b.part[i]);
     });
 #elif defined(__AVX2__)
     return V::generate([&](int i) {
-      if constexpr (kSingle) return _mm256_max_ps(a.part[i], b.part[i]);
-      else return _mm256_max_pd(a.part[i], b.part[i]);
+      if constexpr (kSingle)
+        return _mm256_max_ps(a.part[i], b.part[i]);
+      else
+        return _mm256_max_pd(a.part[i], b.part[i]);
     });
 #elif defined(__SSE2__)
     return V::generate([&](int i) {
-      if constexpr (kSingle) return _mm_max_ps(a.part[i], b.part[i]);
-      else return _mm_max_pd(a.part[i], b.part[i]);
+      if constexpr (kSingle)
+        return _mm_max_ps(a.part[i], b.part[i]);
+      else
+        return _mm_max_pd(a.part[i], b.part[i]);
     });
 #else
     return if_greater(a, b, a, b);
@@ -83,17 +89,25 @@ struct Math<Pack<T, N>> {
   STEIN_INLINE static V sqrt(const V& x) {
     return V::generate([&](int i) {
 #if defined(__AVX512F__)
-      if constexpr (kSingle) return _mm512_maskz_sqrt_ps(0xffff, x.part[i]);
-      else return _mm512_maskz_sqrt_pd(0xff, x.part[i]);
+      if constexpr (kSingle)
+        return _mm512_maskz_sqrt_ps(0xffff, x.part[i]);
+      else
+        return _mm512_maskz_sqrt_pd(0xff, x.part[i]);
 #elif defined(__AVX2__)
-      if constexpr (kSingle) return _mm256_sqrt_ps(x.part[i]);
-      else return _mm256_sqrt_pd(x.part[i]);
+      if constexpr (kSingle)
+        return _mm256_sqrt_ps(x.part[i]);
+      else
+        return _mm256_sqrt_pd(x.part[i]);
 #elif defined(__SSE2__)
-      if constexpr (kSingle) return _mm_sqrt_ps(x.part[i]);
-      else return _mm_sqrt_pd(x.part[i]);
+      if constexpr (kSingle)
+        return _mm_sqrt_ps(x.part[i]);
+      else
+        return _mm_sqrt_pd(x.part[i]);
 #elif defined(__aarch64__)
-      if constexpr (kSingle) return vsqrtq_f32(x.part[i]);
-      else return vsqrtq_f64(x.part[i]);
+      if constexpr (kSingle)
+        return vsqrtq_f32(x.part[i]);
+      else
+        return vsqrtq_f64(x.part[i]);
 #else
       Vector<T> root;
       for (int lane = 0; lane < kLanes<T>; ++lane) root[lane] = __builtin_sqrt(x.part[i][lane]);
@@ -106,8 +120,10 @@ struct Math<Pack<T, N>> {
   STEIN_INLINE static V rsqrt(const V& x) {
 #if defined(__AVX512F__)
     const V estimate = V::generate([&](int i) {
-      if constexpr (kSingle) return _mm512_maskz_rsqrt14_ps(0xffff, x.part[i]);
-      else return _mm512_maskz_rsqrt14_pd(0xff, x.part[i]);
+      if constexpr (kSingle)
+        return _mm512_maskz_rsqrt14_ps(0xffff, x.part[i]);
+      else
+        return _mm512_maskz_rsqrt14_pd(0xff, x.part[i]);
     });
     return kSingle ? refine_rsqrt(x, estimate) : refine_rsqrt(x, refine_rsqrt(x, estimate));
 #elif defined(__AVX2__)
@@ -165,14 +181,14 @@ struct Math<Pack<T, N>> {
 
   STEIN_INLINE static V log2(const V& x) {
     using Integers = Vector<Bits<T>>;
-    const V exponent_bits = (x * V(1.4142135623730951)).with_bits([](auto bits) {
-      return bits >> kMantissa;
-    });
+    const V exponent_bits =
+        (x * V(1.4142135623730951)).with_bits([](auto bits) { return bits >> kMantissa; });
     const V exponent = exponent_bits.with_bits([](auto bits) {
       return bits | Integers(V(kRounder).part[0]);
     }) - V(kRounder + kBias);
     const V mantissa = V::generate([&](int i) {
-      return Vector<T>(Integers(x.part[i]) - ((Integers(exponent_bits.part[i]) - kBias) << kMantissa));
+      return Vector<T>(Integers(x.part[i]) -
+                       ((Integers(exponent_bits.part[i]) - kBias) << kMantissa));
     });
     const V z = (mantissa - V(1)) / (mantissa + V(1));
     return exponent + z * polynomial(Fits<T>::kLog2, z * z);

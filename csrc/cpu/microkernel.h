@@ -16,7 +16,8 @@ constexpr int kBlockVectors = 3;
 // Longer products are summed in pieces: the vectors then stay in L1, and the error stops growing.
 constexpr Index kLongestDepth = kVectorBytes == 64 ? 128 : 256;
 
-// sums[r] = sum over k < depth of scalars[r * row_step + k * scalar_step] * vectors[k * vector_step]
+// sums[r] = sum over k < depth of scalars[r * row_step + k * scalar_step] * vectors[k *
+// vector_step]
 template <int kRows, class T, int N>
 STEIN_INLINE void multiply(const T* scalars, Index row_step, Index scalar_step,
                            const T* const (&vectors)[N], Index vector_step, Index depth,

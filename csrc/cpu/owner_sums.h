@@ -44,7 +44,8 @@ __attribute__((noinline)) void matvec(const Task& task, const Tiles<T>& tiles,
   for_each_slab(task, tiles, [&](Index first, Index count, const T* u) {
     for_each_row_block(job.columns, [&](Index column, auto rows) {
       Strip<T> sums[rows.value];
-      multiply(operand + first * job.stride + column, 1, job.stride, u, Strip<T>::kSize, count, sums);
+      multiply(operand + first * job.stride + column, 1, job.stride, u, Strip<T>::kSize, count,
+               sums);
       STEIN_UNROLL
       for (int r = 0; r < rows.value; ++r) totals[column + r] = totals[column + r] + widen(sums[r]);
     });

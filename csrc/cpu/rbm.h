@@ -35,7 +35,8 @@ struct PackedRbm {
   // Strips are kBlockVectors wide, except that a last lone vector, which could not keep the
   // multipliers busy, shares with the strip before it.
   static Index strip_width(Index left) {
-    return left == kWidth + kLanes<T> && kBlockVectors > 2 ? kWidth - kLanes<T> : lesser(left, kWidth);
+    return left == kWidth + kLanes<T> && kBlockVectors > 2 ? kWidth - kLanes<T>
+                                                           : lesser(left, kWidth);
   }
 
   void fill(const RbmJob& job, Index item) const {
@@ -54,7 +55,8 @@ struct PackedRbm {
     pack(up, job.hidden, 1, job.d, job.hidden);
     pack(down, job.d, job.hidden, job.hidden, 1);
     std::memset(hidden_bias, 0, (hidden + d) * sizeof(T));
-    std::memcpy(hidden_bias, as<const T>(job.hidden_bias) + item * job.hidden, job.hidden * sizeof(T));
+    std::memcpy(hidden_bias, as<const T>(job.hidden_bias) + item * job.hidden,
+                job.hidden * sizeof(T));
     std::memcpy(visible_bias, as<const T>(job.visible_bias) + item * job.d, job.d * sizeof(T));
   }
 };
@@ -62,7 +64,8 @@ struct PackedRbm {
 // out[i] = bias + rows[i] weights, for `count` rows and one strip.
 template <int N, class T>
 __attribute__((noinline)) void affine_strip(const T* rows, Index row_step, Index count, Index depth,
-                                            const T* weights, const T* bias, T* out, Index out_step) {
+                                            const T* weights, const T* bias, T* out,
+                                            Index out_step) {
   using V = Pack<T, N>;
   const Index piece = piece_of(depth);
   for (Index k = 0; k < depth; k += piece) {
@@ -88,7 +91,8 @@ void affine(const T* rows, Index row_step, Index count, Index depth, const T* we
     const auto strip = width == kLanes<T>       ? affine_strip<1, T>
                        : width == 2 * kLanes<T> ? affine_strip<2, T>
                                                 : affine_strip<kBlockVectors, T>;
-    strip(rows, row_step, count, depth, weights + first * depth, bias + first, out + first, columns);
+    strip(rows, row_step, count, depth, weights + first * depth, bias + first, out + first,
+          columns);
   }
 }
 
@@ -124,7 +128,8 @@ __attribute__((flatten)) void rbm_block(const RbmJob& job, const PackedRbm<T>& r
 
 template <class T>
 void rbm_score(const RbmJob& job, const Context& context) {
-  for_each_task(job.batch, context, [&](Index item, int) { PackedRbm<T>(job, item).fill(job, item); });
+  for_each_task(job.batch, context,
+                [&](Index item, int) { PackedRbm<T>(job, item).fill(job, item); });
   T* scratch = as<T>(job.scratch) + job.batch * PackedRbm<T>::size(job);
   const Index shared_out = round_up(ceil_div(job.n * job.batch, 4 * context.threads), kRbmBlock);
   const Index per_task = lesser(kRbmTask, shared_out), tasks = ceil_div(job.n, per_task);

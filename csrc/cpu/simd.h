@@ -72,9 +72,9 @@ struct Pack {
     }
   }
 
-#define STEIN_PACK_OPERATOR(op)                                           \
-  STEIN_INLINE friend Pack operator op(const Pack& a, const Pack& b) {    \
-    return generate([&](int i) { return a.part[i] op b.part[i]; });       \
+#define STEIN_PACK_OPERATOR(op)                                        \
+  STEIN_INLINE friend Pack operator op(const Pack& a, const Pack& b) { \
+    return generate([&](int i) { return a.part[i] op b.part[i]; });    \
   }
   STEIN_PACK_OPERATOR(+)
   STEIN_PACK_OPERATOR(-)
@@ -132,9 +132,8 @@ STEIN_INLINE void store_as(T* to, const Pack<double, N>& pack) {
 
 template <class T, int N>
 STEIN_INLINE double sum_of_lanes(const Pack<T, N>& pack) {
-  const Vector<double> sum = widen(Pack<T, 1>{}.generate([&](int) {
-                               return pack.sum_of_parts();
-                             })).sum_of_parts();
+  const Vector<double> sum =
+      widen(Pack<T, 1>{}.generate([&](int) { return pack.sum_of_parts(); })).sum_of_parts();
   double total = sum[0];
   STEIN_UNROLL
   for (int lane = 1; lane < kLanes<double>; ++lane) total += sum[lane];

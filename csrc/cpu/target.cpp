@@ -21,9 +21,8 @@ Index workspace_bytes(const Problem& problem, Side side) {
 
 void prepare(const Problem& problem, Side side, Range range, const Context& context) {
   const auto prepare_one = with_precision(problem.is_double, [&](auto real) {
-    return with_layout(problem, [&](auto layout) {
-      return &prepare_panel<decltype(real), decltype(layout)>;
-    });
+    return with_layout(
+        problem, [&](auto layout) { return &prepare_panel<decltype(real), decltype(layout)>; });
   });
   if (side == Side::owners && range.begin == 0) {
     const auto find = problem.is_double ? find_centre<double> : find_centre<float>;
@@ -34,7 +33,8 @@ void prepare(const Problem& problem, Side side, Range range, const Context& cont
   const Index tasks = ceil_div(range.end - range.begin, kPadding);
   for_each_task(problem.batch * tasks, context, [&](Index task, int) {
     const Index first = range.begin + task % tasks * kPadding;
-    for (Index i = 0; i < kPadding; i += kExactPanel) prepare_one(problem, side, task / tasks, first + i);
+    for (Index i = 0; i < kPadding; i += kExactPanel)
+      prepare_one(problem, side, task / tasks, first + i);
   });
 }
 
@@ -128,8 +128,9 @@ void run_rbm(const RbmJob& job, const Context& context) {
 }  // namespace
 
 const Backend& backend() {
-  static const Backend table{STEIN_NAME_OF(STEIN_TARGET), workspace_bytes, prepare, scratch_bytes, run,
-                             rbm_scratch_bytes, run_rbm, distances, true};
+  static const Backend table{
+      STEIN_NAME_OF(STEIN_TARGET), workspace_bytes, prepare,   scratch_bytes, run,
+      rbm_scratch_bytes,           run_rbm,         distances, true};
   return table;
 }
 

@@ -188,7 +188,8 @@ class TileEngine final : public Tiles<T> {
         for (int r = 0; r < kRows; ++r) {
           V source[Layout::kTerms];
           STEIN_UNROLL
-          for (int f = 0; f < Layout::kTerms; ++f) source[f] = V::splat(terms[f * padded + first + j + r]);
+          for (int f = 0; f < Layout::kTerms; ++f)
+            source[f] = V::splat(terms[f * padded + first + j + r]);
           const V u = Layout::value(phi, dots[r], owner_terms_, source);
           sum = kWeighted ? sum + V::splat(weights[first + j + r]) * u : sum + u;
         }

@@ -14,11 +14,13 @@ struct Collection {
   int width;  // sums per block; kThreads / width threads share the copies of each
 };
 
-STEIN_KERNEL(kThreads) void collect_kernel(STEIN_CONSTANT Collection arguments) {
+STEIN_KERNEL(kThreads)
+void collect_kernel(STEIN_CONSTANT Collection arguments) {
   const Partials& partials = arguments.partials;
   const Index size = partials.rows * partials.columns;
   const int width = arguments.width, sharers = kThreads / width, thread = thread_index();
-  const Index index = block_index() * width + thread % width, item = index / size, at = index % size;
+  const Index index = block_index() * width + thread % width, item = index / size,
+              at = index % size;
   const bool real = item < arguments.problem.batch;
   double sum = 0;
   if (real) {

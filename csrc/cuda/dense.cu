@@ -12,7 +12,10 @@ class Gram {
 
   STEIN_KERNEL_INLINE Gram(const Problem& problem, const Job& job, const Partials&,
                            const Place& place)
-      : problem_(problem), job_(job), place_(place), amplitude_(amplitude_of(problem, place.item)) {}
+      : problem_(problem),
+        job_(job),
+        place_(place),
+        amplitude_(amplitude_of(problem, place.item)) {}
 
   STEIN_KERNEL_INLINE void take(Index first_source, const Tile<T, kRows>& u) {
     const int owners = int(lesser<Index>(job_.owners.end - place_.owner(0, 0), kRows * kGroup));

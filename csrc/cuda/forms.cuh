@@ -24,7 +24,8 @@ struct TileOperand<float, kRows> {
 
   STEIN_KERNEL_INLINE explicit TileOperand(const Tile<float, kRows>& u) {
     float largest = 0;
-    for_each_entry<kRows>([&](int i, int j, int e) { largest = fmaxf(largest, fabsf(u[i][j][e])); });
+    for_each_entry<kRows>(
+        [&](int i, int j, int e) { largest = fmaxf(largest, fabsf(u[i][j][e])); });
     const float scale = half_scale(lane_max(largest));
     unscale = 1 / scale;
     for_each_entry<kRows>([&](int i, int j, int e) {
@@ -48,7 +49,8 @@ struct TileOperand<float, kRows> {
     STEIN_UNROLL
     for (int k = 0; k < 2; ++k) mma(c, w.part[k], low[row][half][2 * k], low[row][half][2 * k + 1]);
     STEIN_UNROLL
-    for (int k = 0; k < 2; ++k) mma(c, w.part[k], high[row][half][2 * k], high[row][half][2 * k + 1]);
+    for (int k = 0; k < 2; ++k)
+      mma(c, w.part[k], high[row][half][2 * k], high[row][half][2 * k + 1]);
   }
 };
 
@@ -108,11 +110,12 @@ class Forms {
     for (int i = 0; i < 2 + kRows; ++i) {
       const Index first = i < 2 ? first_source + i * kGroup : place_.first_owner + (i - 2) * kGroup;
       const Index group = lesser(first, problem_.owners.n - 1) / kGroup;
-      addresses[i] = Group::address(as<const char>(job_.operand), job_.stride, group, place_.lane % 4);
+      addresses[i] =
+          Group::address(as<const char>(job_.operand), job_.stride, group, place_.lane % 4);
     }
     const int draws = int(job_.columns);
-    double* totals = as<double>(job_.scratch) +
-                     (block_index() * kWarps + thread_index() / kWarp) * job_.columns;
+    double* totals =
+        as<double>(job_.scratch) + (block_index() * kWarps + thread_index() / kWarp) * job_.columns;
     Draws upcoming = load(addresses, 0);
     STEIN_KEEP_ROLLED
     for (int first = 0; first < draws; first += kDraws) {
@@ -120,7 +123,8 @@ class Forms {
       upcoming = load(addresses, first + kDraws);  // a step ahead, to hide the latency of L2
       const T form = forms(tile, current);
       const int draw = first + place_.lane / 4 + place_.lane % 2 * 8;
-      if (place_.lane % 4 < 2 && draw < draws) add_to_own(totals + draw, double(form) * tile.unscale);
+      if (place_.lane % 4 < 2 && draw < draws)
+        add_to_own(totals + draw, double(form) * tile.unscale);
     }
   }
 

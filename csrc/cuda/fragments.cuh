@@ -116,8 +116,8 @@ STEIN_KERNEL_INLINE void direct_fragment(const Workspace<T, Layout>& owners,
                                          double inverse_length, PairSums<double> (&sums)[2][2]) {
   const int lane = thread_index() % kWarp;
   direct_sums<Layout::kPreconditioned>(owners.exact(item).point(first_owner + lane / 4), 8,
-                                       sources.exact(item).point(first_source + lane % 4 * 2), owners.d,
-                                       inverse_length, sums);
+                                       sources.exact(item).point(first_source + lane % 4 * 2),
+                                       owners.d, inverse_length, sums);
 }
 
 // One copy of the long float64 exp and log per kernel, not one per pair and profile.

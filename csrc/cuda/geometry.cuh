@@ -15,7 +15,6 @@ constexpr int kTeamWarps = 4;
 constexpr int kTeams = 2;
 constexpr int kBlockThreads = kTeams * kTeamWarps * kWarp;
 constexpr int kBlockSources = kTeams * kWarpSources;
-constexpr int kStages = 3;
 constexpr int kLongestChunk = 8;
 static_assert(kSourceAlignment % kBlockSources == 0);
 
@@ -44,7 +43,7 @@ struct Geometry {
   // one product, or all of them where they are short enough to share a stage.
   // Owners are resident, loaded once, if they fit. If not, they pass through the stages too.
   bool resident;
-  int span, chunk, stage_group_bytes, stage_bytes, shared_bytes;
+  int stages, span, chunk, stage_group_bytes, stage_bytes, shared_bytes;
 
   Geometry(const Problem& problem_, const Job& job_, Index wanted_blocks, const Context& context)
       : problem(problem_),
@@ -67,16 +66,17 @@ struct Geometry {
     const Index tiles = ceil_div(job.sources.end - job.sources.begin, kBlockSources);
     owner_blocks = ceil_div(job.owners.end - job.owners.begin, kBlockOwners);
     const Index columns = problem.batch * owner_blocks;
-    const Index fewest = lesser(kTilesPerLoad, ceil_div(tiles * columns, kFewBlocks));
+    const Index fewest = lesser(kTilesPerLoad, 2 + tiles * columns / kFewBlocks);
     const Index per_split = greater(fewest, ceil_div(tiles, ceil_div(wanted_blocks, columns)));
     splits = ceil_div(tiles, per_split);
     split_sources = per_split * kBlockSources;
   }
 
   void cut_shared_memory(int limit) {
+    stages = limit < (96 << 10) ? 2 : 3;  // Turing has 64 KB
     const Index all_owners = kOwnerGroups * owners.group_bytes;
     const auto longest = [&](Index bytes, int groups) {
-      const Index fitting = bytes / (kStages * groups * kSlotBytes) - 1;
+      const Index fitting = bytes / (stages * groups * kSlotBytes) - 1;
       return int(fitting >= slots.count ? slots.count : greater<Index>(fitting, 0) / 2 * 2);
     };
     chunk = longest(limit - all_owners, kSourceGroups);
@@ -86,12 +86,12 @@ struct Geometry {
     if (chunk == 0) throw std::runtime_error("this GPU has too little shared memory");
     const int all = Layout::kProducts * slots.count;
     const bool shared = resident && all <= kLongestChunk &&
-                        kStages * groups * (all + 1) * kSlotBytes + all_owners <= limit;
+                        stages * groups * (all + 1) * kSlotBytes + all_owners <= limit;
     span = shared ? all : slots.count;
     chunk = shared ? all : lesser(chunk, kLongestChunk);
     stage_group_bytes = (chunk + 1) * kSlotBytes;
     stage_bytes = groups * stage_group_bytes;
-    shared_bytes = kStages * stage_bytes + (resident ? int(all_owners) : 0);
+    shared_bytes = stages * stage_bytes + (resident ? int(all_owners) : 0);
   }
 };
 

@@ -1,4 +1,4 @@
-// Streams slots from global to shared memory, kStages - 1 stages ahead of the products.
+// Streams slots from global to shared memory, one or two stages ahead of the products.
 #pragma once
 
 #include "cuda/geometry.cuh"
@@ -41,17 +41,18 @@ class Pipeline {
       block_barrier();
     }
     STEIN_KEEP_ROLLED
-    for (int stage = 0; stage < kStages - 1; ++stage) start_copy(stage);
+    for (int stage = 0; stage < g_.stages - 1; ++stage) start_copy(stage);
   }
 
   // Waits for the next stage, which begins at `slot` of its group. It is valid until the next call.
   STEIN_KERNEL_INLINE Stage advance(int slot) {
-    wait_for_copies<kStages - 2>();
+    g_.stages == 3 ? wait_for_copies<1>() : wait_for_copies<0>();
     // Past this, everyone's copies have landed, and nobody still reads the previous stage.
-    team_barrier(g_.resident ? 1 + place_.team : 0, g_.resident ? kTeamWarps * kWarp : kBlockThreads);
-    start_copy(reading_ == 0 ? kStages - 1 : reading_ - 1);
+    team_barrier(g_.resident ? 1 + place_.team : 0,
+                 g_.resident ? kTeamWarps * kWarp : kBlockThreads);
+    start_copy(reading_ == 0 ? g_.stages - 1 : reading_ - 1);
     const char* stage = shared_memory() + reading_ * g_.stage_bytes;
-    reading_ = reading_ == kStages - 1 ? 0 : reading_ + 1;
+    reading_ = reading_ == g_.stages - 1 ? 0 : reading_ + 1;
 
     const int step = g_.resident ? int(g_.owners.group_bytes) : g_.stage_group_bytes;
     const char* owners = g_.resident ? resident_owners() + slot * kSlotBytes
@@ -64,7 +65,7 @@ class Pipeline {
   STEIN_KERNEL_INLINE int copied_group() const { return place_.team * 2 + place_.team_warp % 2; }
 
   STEIN_KERNEL_INLINE char* resident_owners() const {
-    return shared_memory() + kStages * g_.stage_bytes;
+    return shared_memory() + g_.stages * g_.stage_bytes;
   }
 
   // This lane's part of the even slots below `count`.

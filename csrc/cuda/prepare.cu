@@ -21,7 +21,8 @@ template <class T>
 STEIN_KERNEL(kThreads)
 void centre_kernel(STEIN_CONSTANT Problem problem) {
   const Index index = block_index() * kThreads + thread_index();
-  if (index < problem.batch * problem.d) find_centre<T>(problem, index / problem.d, index % problem.d);
+  if (index < problem.batch * problem.d)
+    find_centre<T>(problem, index / problem.d, index % problem.d);
 }
 
 // A thread per point.
@@ -175,9 +176,11 @@ void prepare(const Problem& problem, Side side, Range range, const Context& cont
       const Index all = problem.batch * groups;
       // Or leftovers in the overhang could sway, from run to run, which pairs take the safe path.
       const Index used = problem.batch * job.workspace.item_bytes;
-      fill_with_zeros(job.workspace.base + used, job.workspace.bytes(problem.batch) - used, context);
+      fill_with_zeros(job.workspace.base + used, job.workspace.bytes(problem.batch) - used,
+                      context);
       if (side == Side::owners && range.begin == 0) {
-        launch(centre_kernel<T>, ceil_div(problem.batch * problem.d, kThreads), kThreads, 0, context, problem);
+        launch(centre_kernel<T>, ceil_div(problem.batch * problem.d, kThreads), kThreads, 0,
+               context, problem);
       }
       launch(copy_kernel<T, Layout>, ceil_div(all * kGroup, kThreads), kThreads, 0, context, job);
       launch(pack_kernel<T, Layout>, ceil_div(all * kWarp, kThreads), kThreads, 0, context, job);

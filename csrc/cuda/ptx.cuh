@@ -47,7 +47,11 @@ STEIN_KERNEL_INLINE int uniform(int value) { return __shfl_sync(0xffffffff, valu
 STEIN_KERNEL_INLINE void copy_async(void* to, const void* from, bool wanted) {
 #if __CUDA_ARCH__ >= 800
   const auto address = static_cast<unsigned>(__cvta_generic_to_shared(to));
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(address), "l"(from), "r"(int(wanted)) : "memory");
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(
+          address),
+      "l"(from), "r"(int(wanted))
+      : "memory");
 #else
   if (wanted) *static_cast<uint4*>(to) = *static_cast<const uint4*>(from);
 #endif
@@ -73,7 +77,9 @@ STEIN_KERNEL_INLINE std::uint32_t pack_halves(float first, float second) {
   return *reinterpret_cast<const std::uint32_t*>(&pair);
 }
 
-STEIN_KERNEL_INLINE float round_to_half(float value) { return __half2float(__float2half_rn(value)); }
+STEIN_KERNEL_INLINE float round_to_half(float value) {
+  return __half2float(__float2half_rn(value));
+}
 
 // c += a b for a warp: m16n8k16, half operands.
 STEIN_KERNEL_INLINE void mma(float (&c)[4], const std::uint32_t (&a)[4], std::uint32_t b0,
@@ -122,11 +128,11 @@ STEIN_KERNEL_INLINE void mma(double (&c)[4], const double (&a)[2], double b) {
 }
 
 // The special-function unit: about 2 ulp each, with denormals flushed to zero.
-#define STEIN_APPROXIMATE(name, instruction)                                 \
-  STEIN_KERNEL_INLINE float name(float x) {                                  \
-    float result;                                                            \
-    asm(instruction ".approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));      \
-    return result;                                                           \
+#define STEIN_APPROXIMATE(name, instruction)                            \
+  STEIN_KERNEL_INLINE float name(float x) {                             \
+    float result;                                                       \
+    asm(instruction ".approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x)); \
+    return result;                                                      \
   }
 STEIN_APPROXIMATE(fast_exp2, "ex2")
 STEIN_APPROXIMATE(fast_log2, "lg2")

@@ -40,8 +40,9 @@ STEIN_KERNEL_INLINE void stage(T (*to)[kCount + kPad], const T* from, Index line
 
 // Each step is summed apart, so that the rounding error grows slowly with the depth.
 template <class T>
-STEIN_KERNEL_INLINE void multiply(const T (*left)[kPoints<T> + kPad], const T (*right)[kWidth + kPad],
-                                  int row, int column, T (&sums)[kPatchRows<T>][kPatch]) {
+STEIN_KERNEL_INLINE void multiply(const T (*left)[kPoints<T> + kPad],
+                                  const T (*right)[kWidth + kPad], int row, int column,
+                                  T (&sums)[kPatchRows<T>][kPatch]) {
   T step[kPatchRows<T>][kPatch] = {};
   STEIN_UNROLL
   for (int k = 0; k < kDepth; ++k) {
@@ -78,7 +79,8 @@ void rbm_kernel(STEIN_CONSTANT RbmJob job) {
     for (Index k = 0; k < d; k += kDepth) {
       block_barrier();
       stage<kPoints<T>, true>(shared.points, x + k, d, d - k, points);
-      stage<kWidth, false>(shared.weights, weight + k * job.hidden + unit, job.hidden, d - k, units);
+      stage<kWidth, false>(shared.weights, weight + k * job.hidden + unit, job.hidden, d - k,
+                           units);
       block_barrier();
       multiply<T>(shared.points, shared.weights, row, column, inputs);
     }

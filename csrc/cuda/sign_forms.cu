@@ -10,7 +10,8 @@ struct SignGroup {
   std::uint32_t bits;
   int shift;  // of this lane's first point
 
-  STEIN_KERNEL_INLINE static const char* address(const char* words, Index stride, Index group, int) {
+  STEIN_KERNEL_INLINE static const char* address(const char* words, Index stride, Index group,
+                                                 int) {
     return words + group / 2 * stride * kDrawBytes + group % 2 * 2;
   }
   STEIN_KERNEL_INLINE static SignGroup load(const char* from, int t) {
@@ -25,7 +26,8 @@ struct SignGroup {
     return bit_cast<float>(bit_cast<std::uint32_t>(value) ^ sign(half, which));
   }
   STEIN_KERNEL_INLINE double times(double value, int half, int which) const {
-    return bit_cast<double>(bit_cast<std::uint64_t>(value) ^ std::uint64_t(sign(half, which)) << 32);
+    return bit_cast<double>(bit_cast<std::uint64_t>(value) ^ std::uint64_t(sign(half, which))
+                                                                 << 32);
   }
   STEIN_KERNEL_INLINE std::uint32_t sign(int half, int which) const {
     return bits << (31 - 8 * half - which - shift) & 0x80000000u;

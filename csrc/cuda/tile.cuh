@@ -115,7 +115,8 @@ class TileEngine {
       STEIN_UNROLL
       for (int c = 0; c < kColumnTiles; ++c) Ops::multiply(step[c], low, source_high[c / 2], c % 2);
       STEIN_UNROLL
-      for (int c = 0; c < kColumnTiles; ++c) Ops::multiply(step[c], high, source_high[c / 2], c % 2);
+      for (int c = 0; c < kColumnTiles; ++c)
+        Ops::multiply(step[c], high, source_high[c / 2], c % 2);
 #ifndef STEIN_NO_FLUSH
       for_each_entry<1>([&](int, int c, int e) { sums[row][c][e] += step[c][e]; });
 #endif
@@ -154,9 +155,10 @@ class TileEngine {
   STEIN_KERNEL_INLINE bool is_suspect(const Stage& stage) const {
     T owners = 0;
     STEIN_UNROLL
-    for (int row = 0; row < kRows; ++row) owners = Math<T>::max(owners, owner_terms(stage, row).norm);
-    return g_.trust.suspects(owners,
-                             Math<T>::max(source_terms(stage, 0).norm, source_terms(stage, 2).norm));
+    for (int row = 0; row < kRows; ++row)
+      owners = Math<T>::max(owners, owner_terms(stage, row).norm);
+    return g_.trust.suspects(
+        owners, Math<T>::max(source_terms(stage, 0).norm, source_terms(stage, 2).norm));
   }
 
   // One bit for each 16 x 8 result that holds an untrusted pair, the same in every lane.
@@ -205,7 +207,9 @@ class TileEngine {
   STEIN_KERNEL_INLINE void mask(Index first_source, Tile<T, kRows>& u) const {
     if (first_source + kWarpSources <= whole_end_) return;
     const Job& job = g_.job;
-    const auto clip = [](Index count) { return int(lesser<Index>(greater<Index>(count, -99), 99)); };
+    const auto clip = [](Index count) {
+      return int(lesser<Index>(greater<Index>(count, -99), 99));
+    };
     const int owners = clip(job.owners.end - place_.first_owner);
     const int sources = clip(job.sources.end - first_source);
     const int lead = job.triangle ? clip(place_.first_owner - first_source) : kWarpSources;

@@ -2,6 +2,7 @@
 
 import warnings
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -23,8 +24,13 @@ def describe_gpu(device: torch.device) -> str:
 
 
 def _native(device: torch.device) -> Native:
+    return _launcher(None if device.type == "cuda" else loader.cpu_kernels(), device)
+
+
+@cache
+def _launcher(cpu_kernels: Any, device: torch.device) -> Native:
     module, _ = loader.native_module()
-    return Native(module, module.cuda_backend() if device.type == "cuda" else loader.cpu_kernels(), device)
+    return Native(module, cpu_kernels or module.cuda_backend(), device)
 
 
 @cache

@@ -45,10 +45,11 @@ class Native:
     def __init__(self, module: Any, kernels: Any, device: torch.device) -> None:
         self._module, self._kernels, self._device = module, kernels, device
         self._on_gpu = kernels.name == "cuda"
+        self._has_stream = device.type == "cuda"  # the tests also run the CUDA kernels on the host
 
     def row_sums(self, problem: Problem, weights: Tensor | None, progress: Progress) -> tuple[Tensor, Tensor]:
         rows = problem.rows
-        lower, diagonal = self._zeros(2, *rows.x.shape[:2])
+        lower, diagonal = self._zeros(problem.batch, rows.n), self._zeros(problem.batch, rows.n)
         operand = None if weights is None else weights.to(rows.x.dtype).contiguous()
         self._run(problem, _Job("row_sums", rows, rows, lower, operand, triangle=True, diagonal=diagonal), progress)
         return lower, diagonal
@@ -69,7 +70,7 @@ class Native:
         return product
 
     def dense(self, problem: Problem, separate: bool, progress: Progress) -> Tensor:
-        shape = (len(problem.bandwidth), *([5] if separate else []), problem.rows.n, problem.columns.n)
+        shape = (problem.batch, *([5] if separate else []), problem.rows.n, problem.columns.n)
         matrix = problem.rows.x.new_empty(shape)
         # Owners lie along the vector lanes, so they are the matrix's columns.
         self._run(problem, _Job("terms" if separate else "gram", problem.columns, problem.rows, matrix), progress)
@@ -109,16 +110,18 @@ class Native:
         return score
 
     def _run(self, problem: Problem, job: _Job, progress: Progress) -> None:
-        batch, n, m, d = len(problem.bandwidth), job.owners.n, job.sources.n, job.owners.x.shape[2]
+        batch, n, m, d = problem.batch, job.owners.n, job.sources.n, job.owners.x.shape[2]
         context = self._context()
         progress.total += batch * pairs_in(range(n), range(m), job.triangle) * job.columns
         # Small problems go many to a launch, while their workspace stays small.
-        work = (n + 128) * (m + 128) * self._pair_work(problem, job)
+        pair_work = self._pair_work(problem, job)
+        work = (n + 128) * (m + 128) * pair_work
         room = 2 ** (25 if self._on_gpu else 19) // ((max(n, m) + 128) * (d + 4))
+        blocks = self._blocks(job, pair_work, context.threads)
         with self._on_device():
             for items in cut(batch, max(1, min(room, int(self._launch_work(context.threads) / work)))):
                 native, memory = self._prepare(problem, job, items, context)
-                self._launch_blocks(native, self._blocks(problem, job, context.threads), job, items, context, progress)
+                self._launch_blocks(native, blocks, job, items, context, progress)
                 del memory
 
     def _prepare(self, problem: Problem, job: _Job, items: range, context: Any) -> tuple[Any, list[Tensor]]:
@@ -126,10 +129,8 @@ class Native:
         module, kernels, metric, first = self._module, self._kernels, problem.metric, items.start
         x, d = problem.rows.x, problem.rows.x.shape[2]
         centre = x.new_empty(len(items), d)
-        owners, sources = (
-            module.Points(sample.n, self._address(sample.x, first), self._address(sample.score, first), diagonal, 0)
-            for sample, diagonal in ((job.owners, self._address(job.diagonal, first)), (job.sources, 0))
-        )
+        owners = self._points(job.owners, first)
+        sources = owners if job.sources is job.owners else self._points(job.sources, first)
         dense = metric is not None and metric.precision.ndim == 2
         profile = "imq_half" if problem.profile == "imq" and problem.beta == -0.5 else problem.profile
         native = module.Problem(
@@ -137,7 +138,7 @@ class Native:
             *(problem.gain, problem.stretch, self._address(problem.bandwidth, first), self._address(centre)),
             getattr(module.Metric, "dense" if dense else "diagonal" if metric else "identity"),
             *((self._address(metric.precision), self._address(metric.whitener)) if metric else (0, 0)),
-            *(owners, sources),
+            *(module.Points(*owners, self._address(job.diagonal, first), 0), module.Points(*sources, 0, 0)),
         )
         memory = [centre]
         step = self._owner_multiple(self._launch_work(context.threads) / (40 * d * (d if dense else 4) * len(items)))
@@ -150,6 +151,9 @@ class Native:
             for part in cut(points.n, step):
                 kernels.prepare(native, side, module.Range(part.start, part.stop), context)
         return native, memory
+
+    def _points(self, sample: Sample, first: int) -> tuple[int, int, int]:
+        return sample.n, self._address(sample.x, first), self._address(sample.score, first)
 
     def _launch_blocks(
         self, native: Any, blocks: list[tuple[range, range]], job: _Job, items: range, context: Any, progress: Progress
@@ -172,15 +176,14 @@ class Native:
                 scratch, launch.scratch = self._allocate(kernels.scratch_bytes(native, launch, context))
                 kernels.run(native, launch, context)
                 del scratch
-                if self._device.type == "cuda":
+                if self._has_stream:
                     # Queued launches could be neither counted nor stopped.
                     torch.cuda.current_stream().synchronize()
                 progress.advance(len(items) * pairs_in(owners, sources, job.triangle) * len(columns))
 
-    def _blocks(self, problem: Problem, job: _Job, threads: int) -> list[tuple[range, range]]:
+    def _blocks(self, job: _Job, pair_work: float, threads: int) -> list[tuple[range, range]]:
         """Ranges of owners and sources. Only the latter fix the order of the sums, so they ignore the threads."""
-        pair_work, alignment = self._pair_work(problem, job), self._module.SOURCE_ALIGNMENT
-        width = max(alignment, 2 ** int(math.log2(self._launch_work(2) / pair_work / 4) / 2))
+        width = max(self._module.SOURCE_ALIGNMENT, 2 ** int(math.log2(self._launch_work(2) / pair_work / 4) / 2))
         height = self._owner_multiple(self._launch_work(threads) / pair_work / min(width, job.sources.n))
         return [
             (owners, sources)
@@ -202,12 +205,12 @@ class Native:
         return max(least, int(count) // alignment) * alignment
 
     def _context(self) -> Any:
-        if self._device.type == "cuda":
+        if self._has_stream:
             return self._module.Context(1, self._device.index, torch.cuda.current_stream(self._device).cuda_stream)
         return self._module.Context(torch.get_num_threads(), 0, 0)
 
     def _on_device(self) -> AbstractContextManager[Any]:
-        return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
+        return torch.cuda.device(self._device) if self._has_stream else nullcontext()
 
     def _zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=torch.float64, device=self._device)

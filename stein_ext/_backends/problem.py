@@ -70,7 +70,9 @@ def _inverse_cholesky(matrix: np.ndarray) -> np.ndarray:
     for j in range(len(matrix)):
         column = matrix[j:, j] - np.einsum("ik,k->i", lower[j:, :j], lower[j, :j])
         if not column[0] > 1e-14 * matrix[j, j]:
-            raise ValueError(f"preconditioner must be positive definite, but its leading {j + 1} × {j + 1} block is not")
+            raise ValueError(
+                f"preconditioner must be positive definite, but its leading {j + 1} × {j + 1} block is not"
+            )
         lower[j:, j] = column / math.sqrt(column[0])
         inverse[j, :j] = -np.einsum("k,ki->i", lower[j, :j], inverse[:j, :j]) / lower[j, j]
         inverse[j, j] = 1 / lower[j, j]
@@ -107,13 +109,17 @@ class Problem:
     stretch: float
     metric: Metric | None
 
+    @property
+    def batch(self) -> int:
+        return self.bandwidth.shape[0]
+
     def widened(self) -> "Problem":
         rows = Sample(self.rows.x.double(), self.rows.score.double())
         columns = rows if self.columns is self.rows else Sample(self.columns.x.double(), self.columns.score.double())
         return replace(self, rows=rows, columns=columns)
 
     def items(self, first: int, count: int) -> "Problem":
-        if count >= len(self.bandwidth):
+        if count >= self.batch:
             return self
         part = slice(first, first + count)
         rows = Sample(self.rows.x[part], self.rows.score[part])
@@ -126,14 +132,15 @@ def pairs_in(rows: range, columns: range, triangle: bool) -> int:
     if not triangle:
         return len(rows) * len(columns)
 
-    def corner(row: int, column: int) -> int:
-        side = max(0, row - column)
-        return side * (side - 1) // 2
+    from_first = _pairs_among(rows.stop - columns.start) - _pairs_among(rows.start - columns.start)
+    return from_first - _pairs_among(rows.stop - columns.stop) + _pairs_among(rows.start - columns.stop)
 
-    return (corner(rows.stop, columns.start) - corner(rows.start, columns.start)) - (
-        corner(rows.stop, columns.stop) - corner(rows.start, columns.stop)
-    )
+
+def _pairs_among(n: int) -> int:
+    return n * (n - 1) // 2 if n > 0 else 0
 
 
 def cut(stop: int, step: int, start: int = 0) -> list[range]:
+    if start < stop <= start + step:
+        return [range(start, stop)]
     return [range(first, min(first + step, stop)) for first in range(start, stop, step)]

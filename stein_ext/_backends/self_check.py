@@ -27,7 +27,10 @@ def _results(backend: Native | Twin, device: torch.device) -> Iterator[tuple[str
         yield f"{profile} row sums in {dtype}", backend.row_sums(problem, None, quiet)[0]
         yield f"{profile} bootstrap in {dtype}", backend.forms(problem, signs, quiet)
         parameters = (normal(*shape, dtype=dtype) for shape in ((1, d, hidden), (1, d), (1, hidden)))
-        yield f"RBM score in {dtype}", backend.rbm_score(sample.x, next(parameters), next(parameters), next(parameters), 0.5)
+        yield (
+            f"RBM score in {dtype}",
+            backend.rbm_score(sample.x, next(parameters), next(parameters), next(parameters), 0.5),
+        )
 
 
 def find_fault(native: Native, device: torch.device) -> str:

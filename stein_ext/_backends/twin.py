@@ -103,7 +103,7 @@ def _length(problem: Problem) -> Tensor:
 
 def _tiles(problem: Problem, progress: Progress, *, triangle: bool = False, separate: bool = False) -> Iterator[_Tile]:
     """All tiles of u; for a triangle, those of its strictly lower part."""
-    batch, n, m = len(problem.bandwidth), problem.rows.n, problem.columns.n
+    batch, n, m = problem.batch, problem.rows.n, problem.columns.n
     side = 2048 if problem.rows.x.is_cuda else 256
     progress.total += batch * pairs_in(range(n), range(m), triangle)
     for items in cut(batch, max(1, side * side // (min(n, side) * min(m, side)))):
@@ -142,7 +142,7 @@ class Twin:
 
     def forms(self, problem: Problem, multipliers: Tensor, progress: Progress) -> Tensor:
         """Σ_{j<i} wᵢwⱼuᵢⱼ for each draw w, as (batch, draws)."""
-        forms = problem.bandwidth.new_zeros(len(problem.bandwidth), multipliers.shape[1])
+        forms = problem.bandwidth.new_zeros(problem.batch, multipliers.shape[1])
         for items, rows, columns, u in _tiles(problem, progress, triangle=True):
             # On this grid, fine enough to lose under 2^-36 of the tile's sum, every partial sum is exact.
             # So equal draws tie, in whatever order the matrix product adds.
@@ -162,7 +162,7 @@ class Twin:
 
     def dense(self, problem: Problem, separate: bool, progress: Progress) -> Tensor:
         """(batch, n, m), or with `separate` (batch, 5, n, m), in the points' dtype."""
-        shape = (len(problem.bandwidth), *([5] if separate else []), problem.rows.n, problem.columns.n)
+        shape = (problem.batch, *([5] if separate else []), problem.rows.n, problem.columns.n)
         matrix = problem.rows.x.new_empty(shape)
         for items, rows, columns, u in _tiles(problem, progress, separate=separate):
             matrix[items, ..., rows, columns] = u

@@ -16,7 +16,8 @@ class ResultOverflowError(OverflowError, ValueError):
 
 def is_finite(tensor: Tensor) -> bool:
     # One pass and no temporary. A sum is finite only if every term is, but may overflow when they all are.
-    return math.isfinite(tensor.sum().item()) or all(math.isfinite(end.item()) for end in tensor.aminmax())
+    total = tensor if tensor.numel() == 1 else tensor.sum()
+    return math.isfinite(total.item()) or all(math.isfinite(end.item()) for end in tensor.aminmax())
 
 
 def check_finite(tensor: Tensor, name: str) -> None:
@@ -32,9 +33,11 @@ def check_finite(tensor: Tensor, name: str) -> None:
 
 def check_tensor(tensor: Tensor, name: str, shape: tuple[int | str, ...], like: Tensor | None = None) -> None:
     """A string in `shape` stands for any positive size. `like` gives the dtype and the device."""
-    if tensor.ndim != len(shape) or any(
-        size < 1 or (isinstance(wanted, int) and size != wanted) for size, wanted in zip(tensor.shape, shape, strict=True)
-    ):
+    sizes = tensor.shape
+    fits = len(sizes) == len(shape) and 0 not in sizes
+    for size, wanted in zip(sizes, shape, strict=False):
+        fits = fits and (size == wanted or isinstance(wanted, str))
+    if not fits:
         expected = ", ".join(map(str, shape))
         raise ValueError(f"{name} must be non-empty, with shape ({expected}), but has shape {tuple(tensor.shape)}")
     if tensor.dtype not in (torch.float32, torch.float64) or (like is not None and tensor.dtype != like.dtype):
@@ -73,7 +76,7 @@ def metric_for(preconditioner: Tensor | None, x: Tensor) -> Metric | None:
 
 
 def _sample(x: Tensor, score: Tensor, names: tuple[str, str]) -> Sample:
-    check_tensor(score, names[1], tuple(x.shape), x)
+    check_tensor(score, names[1], x.shape, x)
     sample = Sample(x.contiguous(), score.contiguous())
     check_finite(sample.x, names[0])
     check_finite(sample.score, names[1])
@@ -98,7 +101,7 @@ def make_problem(
         columns = _sample(y, score_y, ("y", "score_y"))
     elif y is not None or score_y is not None:
         raise ValueError("y and score_y must be given together")
-    check_tensor(bandwidth, "bandwidth", (len(x),))
+    check_tensor(bandwidth, "bandwidth", x.shape[:1])
     for value in bandwidth.tolist():
         check_bandwidth(value)
     if profile not in PROFILES:
@@ -108,14 +111,15 @@ def make_problem(
     else:
         c, beta = 1.0, 0.0
     metric = metric_for(preconditioner, x)
-    bandwidth = bandwidth.to(x.device, torch.float64).contiguous()
+    bandwidth = (bandwidth if bandwidth.device == x.device else bandwidth.to(x.device)).double().contiguous()
     stretch = c * (metric.stretch if metric else 1)
     return Problem(rows, columns, bandwidth, profile, beta, c ** (2 * beta), stretch, metric)
 
 
 def without_overflow(compute: Callable[[Problem], Tensor], problem: Problem, dtype: torch.dtype) -> Tensor:
     """The result as `dtype`. Float32 tiles can overflow where the result does not, so float64 gets a try."""
-    result = compute(problem).to(dtype)
+    result = compute(problem)
+    result = result.float() if dtype == torch.float32 else result
     if is_finite(result):
         return result
     if problem.rows.x.dtype == torch.float32:

@@ -9,6 +9,10 @@ from torch.autograd import forward_ad
 
 _library = torch.library.Library("stein_ext", "DEF")
 
+_PLAIN_CPU = (
+    torch.DispatchKeySet(torch.DispatchKey.CPU) | torch.DispatchKeySet(torch.DispatchKey.AutogradCPU)
+).raw_repr()
+
 Op = Callable[..., Tensor]
 # Maps the output's gradient and the op's arguments to the gradients of its leading arguments.
 Backward = Callable[..., tuple[Tensor | None, ...]]
@@ -55,11 +59,14 @@ def define(signature: str, *, fake: Op, backward: Backward | None = None) -> Cal
         op: Op = getattr(torch.ops.stein_ext, name).default
         function = _function_for(name, op, backward)
 
-        def with_autograd(*arguments: Any) -> Tensor:
-            tracked = torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
-            return (function.apply if tracked or forward_ad._current_level >= 0 else function.forward)(*arguments)
+        def with_autograd(keys: Any, *arguments: Any) -> Tensor:
+            if forward_ad._current_level >= 0 or (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
+                return function.apply(*arguments)
+            with torch._C._AutoDispatchBelowAutograd():
+                # With no mode or subclass to serve, a second trip through the dispatcher would only cost time.
+                return (implementation if keys.raw_repr() == _PLAIN_CPU else op)(*arguments)
 
-        _library.impl(name, with_autograd, "Autograd")
+        _library.impl(name, with_autograd, "Autograd", with_keyset=True)
         return op
 
     return register

@@ -9,7 +9,9 @@ from stein_ext._ops.checks import check_tensor
 from stein_ext._ops.library import define
 
 
-def _backward(upstream: Tensor, x: Tensor, B: Tensor, b: Tensor, c: Tensor, coupling: float, *_: Any) -> tuple[Tensor, ...]:
+def _backward(
+    upstream: Tensor, x: Tensor, B: Tensor, b: Tensor, c: Tensor, coupling: float, *_: Any
+) -> tuple[Tensor, ...]:
     """In differentiable float64 operations, so that higher derivatives are right, whatever TF32 or autocast say."""
     pull, points, weight = upstream.double(), x.double(), coupling * B.double()
     hidden = (points @ weight + c[:, None]).tanh()

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,9 +13,9 @@ from stein_ext._ops.library import KERNEL, OPTIONS, define
 from stein_ext._progress import Progress
 
 
-def _total(values: Tensor) -> Tensor:
+def _total(values: Tensor) -> np.ndarray:
     """Sums over the last dimension. On a CPU, torch's own change bits with the thread count."""
-    return torch.from_numpy(values.numpy().sum(-1)) if values.is_cpu else values.sum(-1)
+    return values.numpy().sum(-1) if values.is_cpu else values.sum(-1).cpu().numpy()
 
 
 def _running_total(values: Tensor) -> Tensor:
@@ -75,19 +76,19 @@ def discrepancy(
             lower, diagonal = kernels.row_sums(problem, weights, bar)
         if not unbiased:
             lower.add_(diagonal if weights is None else diagonal * weights, alpha=0.5)
-        value = _total(lower if weights is None else lower * weights) / (mass / 2)
-        return value if unbiased else _root(value) if statistic == "root" else _non_negative(value)
+        with np.errstate(over="ignore", invalid="ignore"):
+            value = _total(lower if weights is None else lower * weights) / (mass / 2)
+            if not unbiased:
+                value = _non_negative(value)
+            return torch.from_numpy(np.sqrt(value) if statistic == "root" else value)
 
-    return without_overflow(compute, problem, x.dtype)
+    result = without_overflow(compute, problem, x.dtype)
+    return result if x.is_cpu else result.to(x.device)
 
 
-def _non_negative(values: Tensor) -> Tensor:
-    """Clamps rounding errors at 0, and leaves an overflow to -inf for the caller to see."""
-    return values.clamp(min=0).add_(values, alpha=0)
-
-
-def _root(values: Tensor) -> Tensor:
-    return _non_negative(values).sqrt_()
+def _non_negative(values: Any) -> Any:
+    """Clamps rounding errors at 0, but turns an overflow to -inf into a NaN."""
+    return values * (values > 0) + 0.0
 
 
 @define(f"cumulative_ksd(Tensor x, Tensor score, {KERNEL}, {OPTIONS})", fake=lambda x, *_: x.new_empty(x.shape[:2]))
@@ -109,7 +110,9 @@ def cumulative_ksd(
     def compute(problem: Problem) -> Tensor:
         with Progress("cumulative KSD", progress) as bar:
             lower, diagonal = kernels.row_sums(problem, None, bar)
-        return _root(_running_total(2 * lower + diagonal)) / torch.arange(1, x.shape[1] + 1, device=x.device)
+        return _non_negative(_running_total(2 * lower + diagonal)).sqrt_() / torch.arange(
+            1, x.shape[1] + 1, device=x.device
+        )
 
     return without_overflow(compute, problem, x.dtype)
 

@@ -30,7 +30,9 @@ def _build(name, mutated_sources=None):
     FOLDER.mkdir(parents=True, exist_ok=True)
     flags = "-std=c++17 -O1 -fPIC -fvisibility=hidden -fno-strict-aliasing -Wall -Wextra -U_FORTIFY_SOURCE"
     flags += f" -DSTEIN_TARGET=cuda -DSTEIN_EMULATED {os.environ.get('STEIN_EXT_CXXFLAGS', '')}"
-    headers = shlex.join([f"-I{HERE}", "-isystem", pybind11.get_include(), "-isystem", sysconfig.get_paths()["include"]])
+    headers = shlex.join(
+        [f"-I{HERE}", "-isystem", pybind11.get_include(), "-isystem", sysconfig.get_paths()["include"]]
+    )
     lines = [
         f"rule compile\n  command = {COMPILER} {flags} {headers} -I$root -MD -MF $out.d -x c++ -c $source -o $out",
         "  depfile = $out.d\n  deps = gcc",

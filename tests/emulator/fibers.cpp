@@ -140,10 +140,12 @@ void run_block(bool reversed) {
 
 }  // namespace
 
-void run_grid(std::int64_t blocks, int threads, int shared_bytes, const std::function<void()>& body) {
+void run_grid(std::int64_t blocks, int threads, int shared_bytes,
+              const std::function<void()>& body) {
   static std::mutex one_grid;
   const std::lock_guard<std::mutex> lock(one_grid);
-  if (blocks < 1 || threads % 32 || threads > kMostThreads || shared_bytes > shared_memory_limit()) {
+  if (blocks < 1 || threads % 32 || threads > kMostThreads ||
+      shared_bytes > shared_memory_limit()) {
     throw std::runtime_error("emulator: invalid launch");
   }
   const bool reversed = setting("EMULATOR_REVERSED", 0);
@@ -169,7 +171,8 @@ void block_barrier() { team_barrier(0, block_threads); }
 
 // Until the copy lands, its destination holds neither the old bytes nor the new.
 void copy_async(void* to, const void* from) {
-  if ((reinterpret_cast<std::uintptr_t>(to) | reinterpret_cast<std::uintptr_t>(from)) % kCopyBytes) {
+  if ((reinterpret_cast<std::uintptr_t>(to) | reinterpret_cast<std::uintptr_t>(from)) %
+      kCopyBytes) {
     std::abort();
   }
   std::memset(to, 0xff, kCopyBytes);

@@ -8,7 +8,8 @@
 namespace emulator {
 
 // EMULATOR_REVERSED=1 runs blocks, warps and lanes in descending order.
-void run_grid(std::int64_t blocks, int threads, int shared_bytes, const std::function<void()>& body);
+void run_grid(std::int64_t blocks, int threads, int shared_bytes,
+              const std::function<void()>& body);
 
 // EMULATOR_SHARED_KB, by default an H100's 227.
 int shared_memory_limit();

@@ -1,0 +1,21 @@
+"""Launches every CUDA kernel on small ragged cases, for compute-sanitizer to watch."""
+
+import torch
+
+import stein_ext as se
+
+for dtype in torch.float32, torch.float64:
+    for d in 3, 37, 150:  # a stage per tile, a stage per product, and owners that are not resident
+        x = torch.randn(301, d, dtype=dtype, device="cuda")
+        x[:3] += 1e4  # the safe path
+        for kernel in se.RBF(9.0), se.IMQ(9.0), se.Matern52(9.0, preconditioner=torch.ones(d)):
+            se.ksd(x, -x, kernel, weights=torch.rand(301, device="cuda"), backend="native")
+    options = {"kernel": se.IMQ(9.0), "backend": "native"}
+    x = x[:, :19].contiguous()
+    se.stein_gram(x, -x, y=x[:45], score_y=x[:45], **options)
+    se.stein_terms(x[:70], -x[:70], **options)
+    se.stein_matvec(x, -x, x[:, :3], **options)
+    for bootstrap in "rademacher", "multinomial":
+        se.ksd_test(x, -x, n_resamples=20, bootstrap=bootstrap, **options)
+    se.GaussBernRBM.random(19, 70, device="cuda").score(x, backend="native")
+torch.cuda.synchronize()

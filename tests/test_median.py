@@ -1,0 +1,51 @@
+import numpy as np
+import oracle
+import pytest
+import torch
+from scipy.spatial.distance import pdist
+
+import stein_ext as se
+
+
+@pytest.mark.parametrize(("n", "d"), [(2, 1), (3, 2), (4, 3), (33, 1), (66, 7), (1000, 3), (2345, 2)])
+def test_it_is_numpys_median(target, dtype, n, d):
+    x = torch.randn(n, d, dtype=dtype) + 1e4
+    rows = x.double().numpy()[np.linspace(0, n - 1, min(n, 1000)).astype(int)]
+    got = target(se.median_bandwidth, x)
+    assert got.dtype == dtype
+    assert got.item() == pytest.approx(np.median(pdist(rows)), rel=4 * torch.finfo(dtype).eps)
+
+
+def test_max_points():
+    assert se.median_bandwidth([0, 100, 1, 100, 3], max_points=3) == 2
+
+
+@pytest.mark.parametrize("metric", ["diagonal", "dense"])
+def test_it_measures_in_the_preconditioners_metric(target, metric):
+    x, matrix = torch.randn(50, 4, dtype=torch.float64), oracle.preconditioner(metric, 4)
+    inverse = oracle.precision(se.RBF(1.0, preconditioner=matrix), 4)
+    expected = np.median(pdist(x, "mahalanobis", VI=inverse))
+    assert target(se.RBF(preconditioner=matrix).resolved, x).bandwidth == pytest.approx(expected, rel=1e-12)
+
+
+@pytest.mark.parametrize("metric", ["plain", "dense"])
+def test_mostly_equal_points_give_the_median_of_the_rest(target, metric):
+    x, matrix = torch.randn(100, 3, dtype=torch.float64), oracle.preconditioner(metric, 3)
+    x[20:] = x[-1].clone()
+    distances = pdist(x, "mahalanobis", VI=oracle.precision(se.RBF(1.0, preconditioner=matrix), 3))
+    got = target(se.median_bandwidth, x, preconditioner=matrix)
+    assert got.item() == pytest.approx(np.median(distances[distances > 0]), rel=1e-12)
+
+
+def test_equal_points_have_none(target):
+    with pytest.raises(ValueError, match="all 9 points that it uses are equal"):
+        target(se.ksd, torch.ones(9, 2), torch.ones(9, 2))
+    with pytest.raises(ValueError, match="of problem 1"):
+        target(se.median_bandwidth, torch.stack([torch.randn(9, 2), torch.ones(9, 2)]))
+
+
+def test_it_comes_from_x_alone_and_is_a_constant(device):
+    x, y = torch.randn(20, 2, device=device, requires_grad=True), 50 * torch.randn(30, 2, device=device)
+    median = se.median_bandwidth(x)
+    assert not median.requires_grad
+    assert torch.equal(se.stein_gram(x, torch.neg, y=y), se.stein_gram(x, torch.neg, se.IMQ(median), y=y))

@@ -1,0 +1,137 @@
+"""The numbers that other packages give, and those of real chains."""
+
+import json
+import math
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from test_ops import quadratic_forms
+
+import stein_ext as se
+
+DATA = Path(__file__).parent / "data"
+CHAINS = Path(__file__).parents[2] / "shared" / "chains"
+
+
+def cases(pattern):
+    paths = sorted(DATA.glob(f"reference/{pattern}.json"))
+    assert paths
+    return pytest.mark.parametrize("case", [load(path) for path in paths], ids=[path.stem for path in paths])
+
+
+def load(path):
+    case = json.loads(path.read_text())
+    inputs = {name: torch.tensor(value, dtype=torch.float64) for name, value in case["inputs"].items()}
+    return SimpleNamespace(name=case["name"], expected=case["expected"], **inputs, **case["parameters"])
+
+
+def assert_matches(got, expected):
+    expected = torch.tensor(expected, dtype=torch.float64)
+    torch.testing.assert_close(got.detach(), expected, rtol=1e-10, atol=1e-12 * expected.abs().max())
+
+
+def packed_counts(rows):
+    """(draws, n) small integers, as `quadratic_forms` takes them."""
+    return torch.nn.functional.pad(rows, (0, -rows.shape[1] % 32)).view(len(rows), -1, 32).transpose(0, 1).char()
+
+
+@cases("coreax_*")
+def test_coreax(target, case):
+    kernel = se.RBF(case.length_scale) if "gauss" in case.name else se.IMQ(case.length_scale * 2**0.5)
+    assert_matches(target(se.ksd, case.X, case.S, kernel), case.expected["ksd"])
+    assert_matches(target(se.ksd, case.X, case.S, kernel, weights=case.w), case.expected["ksd_weighted"])
+
+
+@cases("kernax_*")
+def test_kernax(target, case):
+    assert_matches(target(se.ksd, case.X, case.S), case.expected["ksd"])
+
+
+@cases("kgof_ksd_*")
+def test_kgof(target, case):
+    kernel = se.RBF(case.sigma2**0.5) if "gauss" in case.name else se.IMQ(1.0, c=case.c, beta=case.b)
+    n, gram = len(case.X), target(se.stein_gram, case.X, case.S, kernel)
+    assert_matches(target(se.median_bandwidth, case.X), case.expected["meddistance"])
+    assert_matches(n * target(se.ksd_squared, case.X, case.S, kernel, statistic="v"), case.expected["test_stat"])
+    assert_matches(gram[0], case.expected["H_row0"])
+    forms = target(quadratic_forms, packed_counts(case.W), case.X, case.S, kernel)
+    assert_matches((forms + gram.trace()) / n, case.expected["sim_stats"])
+
+
+@cases("kgof_rbm_*")
+def test_kgof_rbm(target, case):
+    model = se.GaussBernRBM(case.B, case.b, case.c)
+    assert_matches(-model.energy(case.X), case.expected["log_den"])
+    assert_matches(target(se.GaussBernRBM.score, model, case.X), case.expected["grad_log"])
+
+
+@cases("ksdagg_*")
+def test_ksdagg(target, case):
+    x, s = (value.expand(10, -1, -1) for value in (case.X, case.S))
+    assert_matches(target(se.ksd_squared, x, s, se.IMQ(case.expected["bandwidths"])), case.expected["ksd_u"])
+
+
+@cases("ksddescent_loss_*")
+def test_ksddescent(target, case):
+    kernel = se.RBF(case.sigma**0.5) if "gauss" in case.name else se.IMQ(case.g**-0.5, beta=-case.beta)
+    assert_matches(target(se.ksd_squared, case.X, case.S, kernel, statistic="v"), case.expected["loss"])
+
+
+@cases("ksdmetric_*")
+def test_ksd_metric(target, case):
+    kernel = se.IMQ(1.0, beta=-case.beta, preconditioner=case.linv.inverse())
+    assert_matches(target(se.ksd, case.X, case.S, kernel), case.expected["ksd"])
+
+
+@cases("rksd_*")
+def test_r_ksd(target, case):
+    kernel, n = se.RBF(case.expected["bandwidth"]), len(case.X)
+    assert_matches(target(se.ksd_squared, case.X, case.S, kernel), case.expected["ksd"])
+    forms = target(quadratic_forms, packed_counts(case.counts - 1), case.X, case.S, kernel)
+    assert_matches(forms / n**2, case.expected["boot"])
+
+
+@cases("steinthinning_*")
+def test_stein_thinning(target, case):
+    scale = (case.X - case.X.mean(0)).abs().mean(0) if case.standardize else 1
+    x, s = case.X / scale, case.S * scale
+    kernel = {
+        "id": se.IMQ(1.0),
+        "med": se.IMQ(),
+        "sclmed": se.IMQ(se.median_bandwidth(x) / math.sqrt(math.log(len(x)))),
+        "smpcov": se.IMQ(1.0, preconditioner=torch.atleast_2d(x.T.cov())),
+    }[case.preconditioner]
+    assert_matches(target(se.cumulative_ksd, x, s, kernel), case.expected["ksd"])
+
+
+def read(path, **options):
+    if not path.exists():
+        pytest.skip(f"{path.parent.name}/{path.name} is not distributed with the project")
+    return torch.from_numpy(np.loadtxt(path, delimiter=",", **options))
+
+
+@pytest.mark.large
+def test_eight_schools(target, dtype):
+    x, potential = read(DATA / "stan" / "schools.csv", skiprows=1).to(dtype).chunk(2, 1)
+    got = target(se.ksd, x, -potential, se.IMQ(1.0)).item()
+    assert got == pytest.approx(0.10897077931755203, rel=1e-10 if dtype == torch.float64 else 1e-5)
+
+
+@pytest.mark.large
+def test_gaussian_mixture(target):
+    x, s = read(CHAINS / "gmm" / "smp.csv"), read(CHAINS / "gmm" / "scr.csv")
+    assert_matches(target(se.ksd, x, s, se.IMQ(1.0)), 0.6814885958394864)
+
+
+@pytest.mark.large
+@pytest.mark.native
+@pytest.mark.parametrize(("bandwidth", "expected"), [(1.0, 57.67936245927463), (0.01, 36.28294260262591)])
+def test_goodwin_with_its_burn_in(target, bandwidth, expected):
+    x, s = read(CHAINS / "goodwin" / "theta.csv"), read(CHAINS / "goodwin" / "grad.csv")
+    assert_matches(target(se.ksd, x, s, se.IMQ(bandwidth)), expected)
+    x, s = x.float(), s.float()
+    rounded = target(se.ksd, x.double(), s.double(), se.IMQ(bandwidth)).item()
+    assert target(se.ksd, x, s, se.IMQ(bandwidth)).item() == pytest.approx(rounded, rel=1e-5)
