@@ -24,11 +24,12 @@ native = partial(se.ksd_squared, statistic="v", backend="native", progress=False
 
 @cache
 def fma_peak() -> float:
+    """The best of several runs, since a low reading would flatter every share of it."""
     with tempfile.TemporaryDirectory() as folder:
         source, program = Path(__file__).with_name("fma_peak.c"), f"{folder}/peak"
         flags = ["-O2", "-march=" + os.environ.get("PEAK_MARCH", "native"), "-ffp-contract=fast", "-fopenmp"]
         subprocess.run(["gcc", *flags, source, "-o", program], check=True)
-        return float(subprocess.check_output([program]))
+        return max(float(subprocess.check_output([program])) for _ in range(8))
 
 
 def beside_plain(kind: str, n: int, d: int, repeats: int = 5) -> Row:
@@ -91,7 +92,7 @@ def cliffs(n: int = 10_000, d: int = 10) -> Iterator[Row]:
         "imq preconditioned": (x, se.IMQ(h, preconditioner=torch.eye(d) + 0.1)),
         "imq bandwidth 1": (x, se.IMQ(1.0)),
         "rbf with a 1% burn-in": (burn_in, se.RBF(h)),
-        "rbf exponents of -80 to -110": (x + side * (95 / 2 / d) ** 0.5 * h, se.RBF(h)),
+        "rbf far modes that underflow": (x + side * (95 / 2 / d) ** 0.5 * h, se.RBF(h)),
         "rbf far modes (safe path)": (x + side * 1e4, se.RBF(h)),
     }
     usual, *times = best_times(*(partial(native, z, s, kernel) for z, kernel in [(x, se.RBF(h)), *cases.values()]))

@@ -2,6 +2,10 @@
 // It includes no torch header, so one build serves every torch version.
 #include <pybind11/pybind11.h>
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 #include "build_info.h"
 #include "common/backend.h"
 
@@ -47,6 +51,16 @@ py::object cuda_backend() {
   return wrap(cuda::backend());
 #else
   return py::none();
+#endif
+}
+
+// Page faults on a large fresh output can cost as much as computing it. This is only advice.
+void prefer_huge_pages([[maybe_unused]] Address address, [[maybe_unused]] Index bytes) {
+#ifdef __linux__
+  constexpr Address kHugePage = 2 << 20;
+  const Address begin = (address + kHugePage - 1) / kHugePage * kHugePage;
+  const Address end = (address + bytes) / kHugePage * kHugePage;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
 }
 
@@ -125,6 +139,7 @@ void bind(py::module_& module) {
   bind_call(backend, "distances", &Backend::distances);
 
   module.def("cpu_backends", cpu_backends);
+  module.def("prefer_huge_pages", prefer_huge_pages);
   module.def("cuda_backend", cuda_backend);
   module.attr("OWNER_ALIGNMENT") = kOwnerAlignment;
   module.attr("SOURCE_ALIGNMENT") = kSourceAlignment;

@@ -129,7 +129,7 @@ def _as_bandwidth(bandwidth: Any) -> Bandwidth:
         if bandwidth != "median":
             raise ValueError(f"bandwidth must be a positive number or 'median', not {bandwidth!r}")
         return "median"
-    if isinstance(bandwidth, Tensor | list | tuple) or getattr(bandwidth, "ndim", 0):
+    if isinstance(bandwidth, Tensor | list | tuple) or getattr(bandwidth, "ndim", 0) > 0:
         return as_real_tensor(bandwidth, "bandwidth")
     bandwidth = as_number(bandwidth, "bandwidth")
     check_bandwidth(bandwidth)
@@ -166,4 +166,5 @@ def kernel_arguments(kernel: Any, x: Tensor, backend: BackendName) -> KernelArgu
                 "for a scale per coordinate, pass a preconditioner"
             )
         values = bandwidth.expand(batch).reshape(-1)
-    return values, preconditioner, kernel._profile, *kernel._shape()
+    c, beta = kernel._shape()
+    return values, preconditioner, kernel._profile, c, beta

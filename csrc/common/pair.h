@@ -102,9 +102,9 @@ struct GeneralLayout {
   template <class Phi, class V>
   STEIN_KERNEL_INLINE static V value(Phi phi, const V* products, const V* owner, const V* source) {
     const V mixed = (products[1] - products[kImageTerm]) - products[kScores];
-    return stein_value(phi(distance<0>(products, owner, source)), products[kScores],
-                       (owner[1] + source[1]) - mixed,
-                       distance<kImageTerm>(products, owner, source));
+    const V cross = (owner[1] + source[1]) - mixed;
+    const V metric = distance<kImageTerm>(products, owner, source);
+    return stein_value(phi(distance<0>(products, owner, source)), products[kScores], cross, metric);
   }
   template <class Phi, class V, class T>
   STEIN_KERNEL_INLINE static V excess(Phi phi, Trust<T> trust, const V* products, const V* owner,

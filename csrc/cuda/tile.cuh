@@ -57,8 +57,12 @@ class TileEngine {
     }
 
     unsigned untrusted = 0;
+    if (is_suspect(stage)) {
+      with_profile_of<Layout>(g_.problem,
+                              [&](auto phi) { untrusted = find_untrusted(phi, stage, products); });
+      asm volatile("" ::: "memory");  // reloading the terms is cheaper than spilling to keep them
+    }
     with_profile_of<Layout>(g_.problem, [&](auto phi) {
-      if (is_suspect(stage)) untrusted = find_untrusted(phi, stage, products);
       for_each_pair(stage, products, [&](int row, int column, int e, auto... pair) {
         u[row][column][e] = Layout::value(phi, pair...);
       });

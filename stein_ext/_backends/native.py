@@ -20,7 +20,9 @@ from stein_ext._progress import Progress
 _CPU_THREAD_WORK = 3e9
 _GPU_WORK = 6e12
 _COLUMN_WORK = {"matvec": 2.0, "count_forms": 2.0, "sign_forms": 0.4}
-_MOST_COLUMNS = 2048  # per launch: bounds the scratch memory
+# Per launch, to bound the scratch memory. On a GPU, a product's is a multiple of its output.
+_MOST_COLUMNS = 2048
+_MOST_GPU_PRODUCT_COLUMNS = 128
 
 
 @dataclass
@@ -71,7 +73,7 @@ class Native:
 
     def dense(self, problem: Problem, separate: bool, progress: Progress) -> Tensor:
         shape = (problem.batch, *([5] if separate else []), problem.rows.n, problem.columns.n)
-        matrix = problem.rows.x.new_empty(shape)
+        matrix = self._output(problem.rows.x, shape)
         # Owners lie along the vector lanes, so they are the matrix's columns.
         self._run(problem, _Job("terms" if separate else "gram", problem.columns, problem.rows, matrix), progress)
         return matrix
@@ -82,14 +84,14 @@ class Native:
         batch, n, d = x.shape
         columns = self._zeros(x.numel() + self._module.DISTANCE_PADDING)
         columns[: x.numel()].view(batch, d, n).copy_(x.mT)
-        squares = columns.new_empty(batch, n * (n - 1) // 2)
+        squares = self._output(columns, (batch, n * (n - 1) // 2))
         job = self._module.DistanceJob(batch, n, d, self._address(columns), self._address(squares))
         self._kernels.distances(job, self._context())
         return squares
 
     def rbm_score(self, x: Tensor, weight: Tensor, b: Tensor, c: Tensor, coupling: float) -> Tensor:
         (batch, n, d), hidden = x.shape, weight.shape[2]
-        score = x.new_empty(x.shape)
+        score = self._output(x, x.shape)
         shared = x.stride(0) == 0
         x, weight, b, c = (tensor.contiguous() for tensor in (x[:1] if shared else x, weight, b, c))
         context = self._context()
@@ -116,7 +118,7 @@ class Native:
         # Small problems go many to a launch, while their workspace stays small.
         pair_work = self._pair_work(problem, job)
         work = (n + 128) * (m + 128) * pair_work
-        room = 2 ** (25 if self._on_gpu else 19) // ((max(n, m) + 128) * (d + 4))
+        room = 2 ** (25 if self._on_gpu else 19) // ((max(n, m) + 128) * (d + 4 + self._launch_columns(job) // 8))
         blocks = self._blocks(job, pair_work, context.threads)
         with self._on_device():
             for items in cut(batch, max(1, min(room, int(self._launch_work(context.threads) / work)))):
@@ -159,7 +161,7 @@ class Native:
         self, native: Any, blocks: list[tuple[range, range]], job: _Job, items: range, context: Any, progress: Progress
     ) -> None:
         module, kernels = self._module, self._kernels
-        parts = cut(job.columns, math.ceil(job.columns / math.ceil(job.columns / _MOST_COLUMNS)))
+        parts = cut(job.columns, math.ceil(job.columns / math.ceil(job.columns / self._launch_columns(job))))
         for columns in parts:
             if job.is_forms:
                 operand = self._address(job.operand, 0, columns.start)
@@ -194,8 +196,12 @@ class Native:
     def _pair_work(self, problem: Problem, job: _Job) -> float:
         d = problem.rows.x.shape[2]
         work = 40 * d + 400.0 if job.consumer == "terms" else 6 * d + 60.0
-        work += min(job.columns, _MOST_COLUMNS) * _COLUMN_WORK.get(job.consumer, 0) * (10 if self._on_gpu else 1)
+        work += self._launch_columns(job) * _COLUMN_WORK.get(job.consumer, 0) * (10 if self._on_gpu else 1)
         return work * (1 if problem.rows.x.dtype == torch.float32 else 8 if self._on_gpu else 2)
+
+    def _launch_columns(self, job: _Job) -> int:
+        narrow = self._on_gpu and job.consumer == "matvec"
+        return min(job.columns, _MOST_COLUMNS, _MOST_GPU_PRODUCT_COLUMNS if narrow else _MOST_COLUMNS)
 
     def _launch_work(self, threads: int) -> float:
         return _GPU_WORK if self._on_gpu else _CPU_THREAD_WORK * threads
@@ -214,6 +220,12 @@ class Native:
 
     def _zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=torch.float64, device=self._device)
+
+    def _output(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
+        output = like.new_empty(shape)
+        if not self._has_stream:
+            self._module.prefer_huge_pages(output.data_ptr(), output.nbytes)
+        return output
 
     def _allocate(self, size: int) -> tuple[Tensor, int]:
         """Torch aligns to at least 64 bytes, which the kernels rely on."""

@@ -16,7 +16,7 @@ _SAMPLES = f"Tensor x, Tensor score, Tensor? y, Tensor? score_y, {KERNEL}"
 
 def _split(arguments: tuple[Any, ...]) -> tuple[Problem, str, bool | None]:
     """The problem, the backend and the progress option. Torch leaves out trailing defaults."""
-    backend, progress = (*arguments[9:], *("auto", None)[len(arguments) - 9 :])
+    backend, progress = arguments[9:] + ("auto", None)[len(arguments) - 9 :]
     return make_problem(*arguments[:9]), backend, progress
 
 
