@@ -123,7 +123,7 @@ void bind(py::module_& module) {
               &RbmJob::scratch)
       .def_readwrite("scratch", &RbmJob::scratch);
   bind_struct(module, "DistanceJob", &DistanceJob::batch, &DistanceJob::n, &DistanceJob::d,
-              &DistanceJob::columns, &DistanceJob::out);
+              &DistanceJob::is_double, &DistanceJob::columns, &DistanceJob::out);
   bind_struct(module, "Context", &Context::threads, &Context::device, &Context::stream)
       .def_readonly("threads", &Context::threads);
 

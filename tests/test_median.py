@@ -16,6 +16,12 @@ def test_it_is_numpys_median(target, dtype, n, d):
     assert got.item() == pytest.approx(np.median(pdist(rows)), rel=4 * torch.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+def test_distances_whose_squares_leave_float32(target, scale):
+    x = torch.randn(30, 2) * scale
+    assert target(se.median_bandwidth, x).item() == pytest.approx(np.median(pdist(x.double())), rel=1e-7, abs=0)
+
+
 def test_max_points():
     assert se.median_bandwidth([0, 100, 1, 100, 3], max_points=3) == 2
 

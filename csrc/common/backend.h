@@ -99,8 +99,9 @@ struct DistanceJob {
   Index batch;
   Index n;
   Index d;
+  bool is_double;
   Address columns;  // double (batch, d, n), then kDistancePadding more
-  Address out;      // double (batch, n (n - 1) / 2): the squared distances
+  Address out;      // T (batch, n (n - 1) / 2): the squared distances
 };
 
 // Where to run: `threads` on the CPU; `device` and `stream` on a GPU.

@@ -15,25 +15,26 @@ STEIN_INLINE V squared_distances(const double* columns, Index n, Index d, Index 
   return sum;
 }
 
-inline void distances(const DistanceJob& job, const Context& context) {
+template <class T>
+void distances(const DistanceJob& job, const Context& context) {
   using V = Pack<double, kDistancePadding / kLanes<double> / (kVectorBytes == 16 ? 2 : 1)>;
-  constexpr Index kTaskRows = 32;
+  constexpr Index kTaskRows = 64;
   const Index n = job.n, tasks = ceil_div(n, kTaskRows);
   for_each_task(job.batch * tasks, context, [&](Index task, int) {
     const Index item = task / tasks, begin = (tasks - 1 - task % tasks) * kTaskRows;
     const Index end = lesser(n, begin + kTaskRows);
     const double* columns = as<const double>(job.columns) + item * job.d * n;
-    double* out = as<double>(job.out) + item * (n * (n - 1) / 2);
+    T* out = as<T>(job.out) + item * (n * (n - 1) / 2);
     for (Index first = 0; first < end; first += V::kSize) {
       for (Index j = greater(begin, first + 1); j < end; ++j) {
         const V sums = squared_distances<V>(columns, n, job.d, first, j);
-        double* to = out + j * (j - 1) / 2 + first;
+        T* to = out + j * (j - 1) / 2 + first;
         if (first + V::kSize <= j) {
-          sums.store(to);
+          store_as(to, sums);
         } else {
-          double lanes[V::kSize];
-          sums.store(lanes);
-          std::memcpy(to, lanes, (j - first) * sizeof(double));
+          T lanes[V::kSize];
+          store_as(lanes, sums);
+          std::memcpy(to, lanes, (j - first) * sizeof(T));
         }
       }
     }

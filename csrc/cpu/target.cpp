@@ -125,12 +125,16 @@ void run_rbm(const RbmJob& job, const Context& context) {
   with_precision(job.is_double, [&](auto real) { rbm_score<decltype(real)>(job, context); });
 }
 
+void run_distances(const DistanceJob& job, const Context& context) {
+  with_precision(job.is_double, [&](auto real) { distances<decltype(real)>(job, context); });
+}
+
 }  // namespace
 
 const Backend& backend() {
   static const Backend table{
-      STEIN_NAME_OF(STEIN_TARGET), workspace_bytes, prepare,   scratch_bytes, run,
-      rbm_scratch_bytes,           run_rbm,         distances, true};
+      STEIN_NAME_OF(STEIN_TARGET), workspace_bytes, prepare,       scratch_bytes, run,
+      rbm_scratch_bytes,           run_rbm,         run_distances, true};
   return table;
 }
 

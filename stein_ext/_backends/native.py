@@ -73,25 +73,27 @@ class Native:
 
     def dense(self, problem: Problem, separate: bool, progress: Progress) -> Tensor:
         shape = (problem.batch, *([5] if separate else []), problem.rows.n, problem.columns.n)
-        matrix = self._output(problem.rows.x, shape)
+        matrix = self._output(problem.rows.x.dtype, shape)
         # Owners lie along the vector lanes, so they are the matrix's columns.
         self._run(problem, _Job("terms" if separate else "gram", problem.columns, problem.rows, matrix), progress)
         return matrix
 
-    def squared_distances(self, x: Tensor) -> Tensor:
+    def squared_distances(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         if self._on_gpu:
-            return Twin().squared_distances(x)
+            return Twin().squared_distances(x, dtype)
         batch, n, d = x.shape
         columns = self._zeros(x.numel() + self._module.DISTANCE_PADDING)
         columns[: x.numel()].view(batch, d, n).copy_(x.mT)
-        squares = self._output(columns, (batch, n * (n - 1) // 2))
-        job = self._module.DistanceJob(batch, n, d, self._address(columns), self._address(squares))
+        squares = self._output(dtype, (batch, n * (n - 1) // 2))
+        job = self._module.DistanceJob(
+            batch, n, d, dtype == torch.float64, self._address(columns), self._address(squares)
+        )
         self._kernels.distances(job, self._context())
         return squares
 
     def rbm_score(self, x: Tensor, weight: Tensor, b: Tensor, c: Tensor, coupling: float) -> Tensor:
         (batch, n, d), hidden = x.shape, weight.shape[2]
-        score = self._output(x, x.shape)
+        score = self._output(x.dtype, x.shape)
         shared = x.stride(0) == 0
         x, weight, b, c = (tensor.contiguous() for tensor in (x[:1] if shared else x, weight, b, c))
         context = self._context()
@@ -221,8 +223,8 @@ class Native:
     def _zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=torch.float64, device=self._device)
 
-    def _output(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
-        output = like.new_empty(shape)
+    def _output(self, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+        output = torch.empty(shape, dtype=dtype, device=self._device)
         if not self._has_stream:
             self._module.prefer_huge_pages(output.data_ptr(), output.nbytes)
         return output

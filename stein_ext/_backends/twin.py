@@ -168,12 +168,12 @@ class Twin:
             matrix[items, ..., rows, columns] = u
         return matrix
 
-    def squared_distances(self, x: Tensor) -> Tensor:
-        """(batch, n (n - 1) / 2), in any order, from direct differences of float64 rows."""
+    def squared_distances(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """(batch, n (n - 1) / 2), in any order, from direct differences of float64 rows; rounded to `dtype`."""
         if len(x) == 1:
-            return torch.pdist(x[0]).square_()[None]
+            return torch.pdist(x[0]).square_()[None].to(dtype)
         i, j = torch.triu_indices(x.shape[1], x.shape[1], 1, device=x.device)
-        return torch.cdist(x, x, compute_mode="donot_use_mm_for_euclid_dist")[:, i, j].square_()
+        return torch.cdist(x, x, compute_mode="donot_use_mm_for_euclid_dist")[:, i, j].square_().to(dtype)
 
     def rbm_score(self, x: Tensor, weight: Tensor, b: Tensor, c: Tensor, coupling: float) -> Tensor:
         score = x.new_empty(x.shape)

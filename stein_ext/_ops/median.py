@@ -14,12 +14,12 @@ def _median_root(squares: Tensor) -> Tensor:
     """NumPy's median of the square roots of each row. It reorders `squares`."""
     count = squares.shape[1]
     if not squares.is_cpu:
-        return squares.sort().values[:, (count - 1) // 2 : count // 2 + 1].sqrt().mean(1)
+        return squares.sort().values[:, (count - 1) // 2 : count // 2 + 1].double().sqrt().mean(1)
     values, half = squares.numpy(), count // 2
     values.partition(half)
     upper = values[:, half]
     lower = upper if count % 2 else values[:, :half].max(1)
-    return torch.from_numpy((np.sqrt(lower) + np.sqrt(upper)) / 2)
+    return torch.from_numpy((np.sqrt(lower, dtype=np.float64) + np.sqrt(upper, dtype=np.float64)) / 2)
 
 
 def _whitened(rows: Tensor, metric: Metric) -> Tensor:
@@ -48,8 +48,13 @@ def median_bandwidth(x: Tensor, preconditioner: Tensor | None, max_points: int, 
     medians = []
     for items in cut(len(x), max(1, 2 ** (21 if x.is_cpu else 25) // (n * n))):
         points = rows[items.start : items.stop].double()
-        squares = kernels.squared_distances(_whitened(points, metric) if metric else points)
-        median = _median_root(squares)
+        points = _whitened(points, metric) if metric else points
+        # Selecting among float32 is twice as fast, and as good unless the squares leave its range.
+        for dtype in dict.fromkeys([x.dtype, torch.float64]):
+            squares = kernels.squared_distances(points, dtype)
+            median = _median_root(squares)
+            if all(1e-15 < value < 1e15 for value in median.tolist()):
+                break
         for item in [item for item, value in enumerate(median.tolist()) if value == 0]:
             positive = squares[item][squares[item] > 0]
             if len(positive) == 0:
