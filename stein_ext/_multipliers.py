@@ -18,11 +18,6 @@ def _signed(value: int) -> int:
 _GOLDEN = _signed(0x9E3779B97F4A7C15)
 
 
-def draw_seed(generator: torch.Generator | None) -> int:
-    device = "cpu" if generator is None else generator.device
-    return int(torch.randint(2**63 - 1, (), generator=generator, device=device))
-
-
 def _splitmix(keys: Tensor | int, counters: Tensor) -> Tensor:
     """Output `counters` of the SplitMix64 streams that start at `keys`. int64 wraps as uint64 does."""
     z = keys + (counters + 1) * _GOLDEN

@@ -3,6 +3,7 @@
 import argparse
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
@@ -26,6 +27,18 @@ def _demo(options: argparse.Namespace) -> None:
     report = se.info()
     where = report.cuda if device.type == "cuda" else f"{report.instruction_set}, {report.threads} threads"
     print(f"\nbackend: torch ({reason})" if reason else f"\nbackend: native ({where})")
+
+
+def _reproduce(options: argparse.Namespace) -> None:
+    from stein_ext.study.command import reproduce  # scipy.stats takes a second to import
+
+    reproduce(options.out, options.trials, options.seed)
+
+
+def _trials(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= 10_000:
+        raise argparse.ArgumentTypeError(f"must be an integer from 1 to 10000, not {text!r}")
+    return int(text)
 
 
 def _device(text: str) -> str:
@@ -52,6 +65,17 @@ def _parser() -> argparse.ArgumentParser:
     demo.set_defaults(run=_demo)
     report = commands.add_parser("info", help="show what was compiled, and what is in use")
     report.set_defaults(run=lambda _: print(se.info()))
+    study = commands.add_parser("reproduce", help="run the RBM study of the learned Stein discrepancy")
+    size = study.add_mutually_exclusive_group()
+    size.add_argument("--trials", type=_trials, default=100, help="per cell of the grid (default 100)")
+    size.add_argument(
+        "--quick", action="store_const", dest="trials", const=3, help="3 trials per cell, within a minute"
+    )
+    study.add_argument(
+        "--out", type=Path, default=Path("rbm-study"), help="the folder to write to and resume from (default rbm-study)"
+    )
+    study.add_argument("--seed", type=_seed, default=0, help="of all the trials (default 0)")
+    study.set_defaults(run=_reproduce)
     return parser
 
 
@@ -60,7 +84,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     try:
         options.run(options)
-    except ValueError as error:
+    except (ValueError, OSError) as error:
         parser.exit(2, f"stein-ext: error: {error}\n")
     except KeyboardInterrupt:
         return 130

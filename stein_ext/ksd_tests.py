@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import torch
 
-from stein_ext import _multipliers, _ops
+from stein_ext import _multipliers, _ops, _random
 from stein_ext._inputs import (
     BackendName,
     as_count,
@@ -56,7 +56,7 @@ def ksd_test(
     kernel = as_kernel(kernel).resolved(x, backend=backend)
 
     draw = _multipliers.rademacher_signs if signs else _multipliers.multinomial_counts
-    multipliers = draw(_multipliers.draw_seed(generator), n, draws, x.device)
+    multipliers = draw(_random.draw_seed(generator), n, draws, x.device)
     with torch.no_grad():
         arguments = kernel_arguments(kernel, x, backend)
         forms = _ops.quadratic_forms(multipliers, x[None], scores[None], *arguments, backend, progress)[0]

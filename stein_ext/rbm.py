@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stein_ext import _ops
+from stein_ext import _ops, _random
 from stein_ext._inputs import (
     BackendName,
     as_batch,
@@ -59,15 +59,17 @@ class GaussBernRBM(nn.Module):
         check_generator(generator)
         d, hidden = as_count(d, "d"), as_count(hidden, "hidden")
         like = torch.empty((), dtype=dtype, device=device)
-        B = _normal((d, hidden), like, generator).ge_(0).mul_(2).sub_(1)
-        return cls(B, _normal((d,), like, generator), _normal((hidden,), like, generator), coupling=coupling)
+        B = _random.signs((d, hidden), like, generator)
+        return cls(
+            B, _random.normal((d,), like, generator), _random.normal((hidden,), like, generator), coupling=coupling
+        )
 
     def perturbed(self, std: float, *, generator: torch.Generator | None = None) -> "GaussBernRBM":
         """A copy with N(0, std²) noise added to every entry of `B`."""
         check_generator(generator)
         if (std := as_number(std, "std")) < 0:
             raise ValueError(f"std must not be negative, but is {std}")
-        B = self.B.detach() + std * _normal(self.B.shape, self.B, generator)
+        B = self.B.detach() + std * _random.normal(self.B.shape, self.B, generator)
         return type(self)(B, self.b.detach(), self.c.detach(), coupling=self.coupling)
 
     def score(self, x: Any, *, backend: BackendName = "auto") -> Tensor:
@@ -110,15 +112,10 @@ class GaussBernRBM(nn.Module):
         shape = (*self._batch_shape(self.B.new_empty(1, 1)), n, self.B.shape[-2])
         values = torch.Size(shape[:-1]).numel() * sum(self.B.shape[-2:])
         check_fits(3 * values * self.B.element_size(), self.B.device, f"a sample of n={n:,}")
-        weight = self.coupling * self.B
-        x = _normal(shape, weight, generator)
-        with Progress("Gibbs sampling", progress, sweeps) as bar, torch.autocast(x.device.type, enabled=False):
-            for _ in range(sweeps):
-                mean = (x @ weight).add_(self.c[..., None, :]).tanh_()
-                hidden = mean.gt_(_uniform(mean.shape, weight, generator).mul_(2).sub_(1)).mul_(2).sub_(1)
-                x = (hidden @ weight.mT).add_(self.b[..., None, :]).add_(_normal(shape, weight, generator))
-                bar.advance(1)
-        return x
+        with Progress("Gibbs sampling", progress, sweeps) as bar, torch.autocast(self.B.device.type, enabled=False):
+            return _gibbs(
+                self.coupling * self.B, self.b[..., None, :], self.c[..., None, :], shape, sweeps, generator, bar
+            )
 
     def extra_repr(self) -> str:
         return f"d={self.B.shape[-2]}, hidden={self.B.shape[-1]}, coupling={self.coupling}"
@@ -138,6 +135,36 @@ class GaussBernRBM(nn.Module):
         return _broadcast(shapes, x.shape[:-2], self.B.shape[:-2], self.b.shape[:-1], self.c.shape[:-1])
 
 
+def _gibbs(
+    weight: Tensor,
+    b: Tensor,
+    c: Tensor,
+    shape: tuple[int, ...],
+    sweeps: int,
+    generator: torch.Generator | None,
+    bar: Progress,
+) -> Tensor:
+    """Runs the chain on the hidden units alone, and draws x only at the end.
+
+    With W = κB and x = b + Wh + ε, the next inputs are Wᵀb + c + WᵀWh + Wᵀε. For W = QR, Wᵀε has the law
+    of Rᵀε′, and ε′ has no more coordinates than there are hidden units.
+    """
+    x = _random.normal(shape, weight, generator)
+    if sweeps == 0:
+        return x
+    root = torch.linalg.qr(weight, mode="r").R
+    # In terms of on = (h + 1) / 2, which is 1 with probability sigmoid(2 · inputs).
+    coupling, offset = 4 * root.mT @ root, 2 * ((b - weight.sum(-1)[..., None, :]) @ weight + c)
+    logits, root = 2 * (x @ weight + c), 2 * root
+    for sweep in range(1, sweeps + 1):
+        on = logits.sigmoid_().gt_(_random.uniform(logits.shape, weight, generator))
+        if sweep < sweeps:
+            noise = _random.normal((*shape[:-1], root.shape[-2]), weight, generator)
+            logits = (on @ coupling).add_(noise @ root).add_(offset)
+        bar.advance(1)
+    return ((2 * on - 1) @ weight.mT).add_(b).add_(_random.normal(shape, weight, generator))
+
+
 def _broadcast(description: str, *shapes: torch.Size) -> torch.Size:
     rank = max(map(len, shapes))
     sizes = [{shape[-i] for shape in shapes if len(shape) >= i} - {1} for i in range(rank, 0, -1)]
@@ -151,13 +178,3 @@ def _as_parameter(value: Tensor, like: Tensor) -> nn.Parameter:
     if isinstance(value, nn.Parameter) and (value.dtype, value.device) == (like.dtype, like.device):
         return value
     return nn.Parameter(value.detach().to(like, copy=True), requires_grad=True)
-
-
-def _normal(shape: tuple[int, ...], like: Tensor, generator: torch.Generator | None) -> Tensor:
-    device = like.device if generator is None else generator.device
-    return torch.randn(shape, generator=generator, dtype=like.dtype, device=device).to(like.device)
-
-
-def _uniform(shape: tuple[int, ...], like: Tensor, generator: torch.Generator | None) -> Tensor:
-    device = like.device if generator is None else generator.device
-    return torch.rand(shape, generator=generator, dtype=like.dtype, device=device).to(like.device)

@@ -1,10 +1,20 @@
 """What every test returns."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor
 
 from stein_ext.kernels import Kernel
+
+
+class TrainingCurves(NamedTuple):
+    """How a critic's training went. The critic kept is the one with the largest `validation_t`."""
+
+    objective: Tensor  # the penalised objective on the minibatch of each step
+    validation_steps: Tensor
+    validation_t: Tensor
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -18,6 +28,8 @@ class SteinTestResult:
     n: int
     kernel: Kernel | None = None  # with the bandwidth that was used
     null_distribution: Tensor | None = field(default=None, repr=False)  # the resampled statistics
+    critic: Callable[[Tensor], Tensor] | None = field(default=None, repr=False)
+    curves: TrainingCurves | None = field(default=None, repr=False)
 
     @property
     def reject(self) -> bool:

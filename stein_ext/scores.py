@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,6 +10,8 @@ from torch.distributions import Distribution, constraints
 
 from stein_ext._inputs import BackendName, as_companion, as_real_tensor
 from stein_ext.rbm import GaussBernRBM
+
+_Result = TypeVar("_Result")
 
 
 def score_from_log_prob(fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
@@ -41,11 +43,16 @@ def score_from_log_prob(fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Te
 
 def _gradient(total: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     # torch.func keeps a graph only if x or the model's parameters need one.
+    return with_autograd(torch.func.grad(total), x)
+
+
+def with_autograd(function: Callable[[Tensor], _Result], x: Tensor) -> _Result:
+    """Calls a function that differentiates with torch.func, which inference mode would defeat."""
     if torch.compiler.is_compiling() or not (torch.is_inference_mode_enabled() or x.is_inference()):
-        return torch.func.grad(total)(x)
+        return function(x)
     keep_graph = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(keep_graph):
-        return torch.func.grad(total)(x.clone())
+        return function(x.clone())
 
 
 def _is_unbounded(support: Any) -> bool:

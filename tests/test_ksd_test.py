@@ -6,7 +6,7 @@ import torch
 from scipy.stats import binom, chisquare
 
 import stein_ext as se
-from stein_ext import _multipliers
+from stein_ext import _multipliers, _random
 
 both_bootstraps = pytest.mark.parametrize("bootstrap", ["rademacher", "multinomial"])
 
@@ -20,7 +20,7 @@ def test_the_draws_are_the_stated_forms(target, dtype, bootstrap):
     n, (x, s), signs = 75, oracle.sample(75, 3, dtype), bootstrap == "rademacher"
     result = target(se.ksd_test, x, s, se.IMQ(2.0), n_resamples=30, bootstrap=bootstrap, generator=seeded())
     draw = _multipliers.rademacher_signs if signs else _multipliers.multinomial_counts
-    w = oracle.unpack(draw(_multipliers.draw_seed(seeded()), n, 30, torch.device("cpu")), n)[:, 1:]
+    w = oracle.unpack(draw(_random.draw_seed(seeded()), n, 30, torch.device("cpu")), n)[:, 1:]
     u = oracle.gram(se.IMQ(2.0), x, s).fill_diagonal_(0)
     null = (u @ w * w).sum(0) / (n * (n - 1) if signs else n * n)
     oracle.assert_sum(result.statistic, u, 1 / (n * (n - 1)), dtype)
@@ -57,7 +57,7 @@ def test_equal_signs_tie_with_the_statistic(target, dtype):
     for seed in range(4):
         x = torch.randn(5, 2, dtype=dtype)
         result = target(se.ksd_test, x, 30 - x, n_resamples=999, generator=seeded(seed))
-        w = oracle.unpack(_multipliers.rademacher_signs(_multipliers.draw_seed(seeded(seed)), 5, 999, x.device), 5)
+        w = oracle.unpack(_multipliers.rademacher_signs(_random.draw_seed(seeded(seed)), 5, 999, x.device), 5)
         assert result.pvalue == (w.sum(0).abs() == 5).sum().item() / 1000
         assert result.pvalue == pytest.approx(1 / 16, abs=0.03)
 
