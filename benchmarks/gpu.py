@@ -58,6 +58,7 @@ def others(n: int = 100_000, d: int = 50) -> Iterator[Row]:
     x, s, h = on_gpu(n, d)
     wide, wide_scores, wide_h = on_gpu(n, 1000)
     v, modes = torch.randn(n, 16, device="cuda"), x + 1e4 * torch.randn(n, 1, device="cuda").sign()
+    moving = x.clone().requires_grad_()
     calls = {
         "ksd rbf": partial(se.ksd, x, s, se.RBF(h)),
         "ksd matern": partial(se.ksd, x, s, se.Matern52(h)),
@@ -69,6 +70,9 @@ def others(n: int = 100_000, d: int = 50) -> Iterator[Row]:
         "stein_matvec 1 column": partial(se.stein_matvec, x, s, v[:, 0], se.RBF(h)),
         "stein_matvec 16 columns": partial(se.stein_matvec, x, s, v, se.RBF(h)),
         "stein_gram n=20000": partial(se.stein_gram, x[:20_000], s[:20_000], se.RBF(h)),
+        "ksd with its gradient": lambda **options: se.ksd(moving, s, se.RBF(h), **options).backward(),
+        "witness": partial(se.witness, x, s, se.RBF(h)),
+        "thin to 100": partial(se.thin, x, s, 100, se.IMQ(h)),
         "ksd n=1000": partial(se.ksd, x[:1000], s[:1000], se.RBF(h)),
     }
     for name, call in calls.items():

@@ -101,21 +101,26 @@ void bind(py::module_& module) {
       .value("gram", Consumer::gram)
       .value("terms", Consumer::terms)
       .value("sign_forms", Consumer::sign_forms)
-      .value("count_forms", Consumer::count_forms);
+      .value("count_forms", Consumer::count_forms)
+      .value("witness", Consumer::witness)
+      .value("pullback", Consumer::pullback)
+      .value("thinning", Consumer::thinning);
 
   bind_struct(module, "Points", &Points::n, &Points::x, &Points::score, &Points::diagonal,
               &Points::workspace)
       .def_readonly("n", &Points::n)
       .def_readwrite("workspace", &Points::workspace);
   bind_struct(module, "Problem", &Problem::batch, &Problem::d, &Problem::is_double,
-              &Problem::profile, &Problem::beta, &Problem::gain, &Problem::stretch,
-              &Problem::bandwidth, &Problem::centre, &Problem::metric, &Problem::precision,
-              &Problem::whitener, &Problem::owners, &Problem::sources)
+              &Problem::with_features, &Problem::profile, &Problem::beta, &Problem::gain,
+              &Problem::stretch, &Problem::bandwidth, &Problem::centre, &Problem::metric,
+              &Problem::precision, &Problem::whitener, &Problem::owners, &Problem::sources)
       .def_readwrite("owners", &Problem::owners)
       .def_readwrite("sources", &Problem::sources);
   bind_struct(module, "Range", &Range::begin, &Range::end);
-  bind_struct(module, "Job", &Job::consumer, &Job::triangle, &Job::owners, &Job::sources,
-              &Job::columns, &Job::stride, &Job::operand, &Job::out, &Job::scratch)
+  bind_struct(module, "PullOptions", &PullOptions::dense, &PullOptions::off_diagonal,
+              &PullOptions::owner_gradient, &PullOptions::source_gradient);
+  bind_struct(module, "Job", &Job::consumer, &Job::triangle, &Job::lags, &Job::pull, &Job::owners,
+              &Job::sources, &Job::columns, &Job::stride, &Job::operand, &Job::out, &Job::scratch)
       .def_readwrite("scratch", &Job::scratch);
   bind_struct(module, "RbmJob", &RbmJob::batch, &RbmJob::n, &RbmJob::d, &RbmJob::hidden,
               &RbmJob::is_double, &RbmJob::coupling, &RbmJob::x, &RbmJob::x_step, &RbmJob::weight,

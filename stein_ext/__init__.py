@@ -1,10 +1,15 @@
 """Exact Stein discrepancies and goodness-of-fit tests, on fused CPU and CUDA kernels."""
 
+import importlib
+from types import ModuleType
+
+from stein_ext._autocorrelation import AutocorrelationWarning
 from stein_ext._backends import BackendWarning
 from stein_ext._ops.checks import ResultOverflowError
 from stein_ext._version import __version__
 from stein_ext.build_info import Info, info
 from stein_ext.critics import AffineCritic, MLPCritic
+from stein_ext.diagnostics import KSDDiagnostics, ksd_diagnostics
 from stein_ext.discrepancies import (
     SteinTerms,
     cumulative_ksd,
@@ -13,22 +18,31 @@ from stein_ext.discrepancies import (
     stein_gram,
     stein_matvec,
     stein_terms,
+    witness,
 )
+from stein_ext.fssd import fssd_test
 from stein_ext.kernels import IMQ, RBF, Kernel, Matern52, median_bandwidth
-from stein_ext.ksd_tests import ksd_test
+from stein_ext.ksd_tests import aggregated_ksd_test, ksd_test
 from stein_ext.lsd_tests import lsd_test, stein_identity_test
 from stein_ext.operators import lsd, stein_operator
+from stein_ext.particles import ksd_descent, svgd
 from stein_ext.rbm import GaussBernRBM
+from stein_ext.readers import Draws, read_array, read_draws, read_stan, read_text
 from stein_ext.results import SteinTestResult, TrainingCurves
+from stein_ext.scalable_tests import incomplete_ksd_test, linear_ksd_test, nystrom_ksd_test
 from stein_ext.scores import score_from_log_prob
+from stein_ext.selection import stein_weights, thin
 
 __all__ = [
     "IMQ",
     "RBF",
     "AffineCritic",
+    "AutocorrelationWarning",
     "BackendWarning",
+    "Draws",
     "GaussBernRBM",
     "Info",
+    "KSDDiagnostics",
     "Kernel",
     "MLPCritic",
     "Matern52",
@@ -37,18 +51,40 @@ __all__ = [
     "SteinTestResult",
     "TrainingCurves",
     "__version__",
+    "aggregated_ksd_test",
     "cumulative_ksd",
+    "fssd_test",
+    "incomplete_ksd_test",
     "info",
     "ksd",
+    "ksd_descent",
+    "ksd_diagnostics",
     "ksd_squared",
     "ksd_test",
+    "linear_ksd_test",
     "lsd",
     "lsd_test",
     "median_bandwidth",
+    "nystrom_ksd_test",
+    "read_array",
+    "read_draws",
+    "read_stan",
+    "read_text",
     "score_from_log_prob",
     "stein_gram",
     "stein_identity_test",
     "stein_matvec",
     "stein_operator",
     "stein_terms",
+    "stein_weights",
+    "svgd",
+    "thin",
+    "witness",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # On first use, since some need an optional package.
+    if name in ("compat", "distributed", "plot"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

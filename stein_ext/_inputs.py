@@ -73,6 +73,12 @@ def as_number(value: Any, name: str) -> float:
     return float(value)
 
 
+def as_positive(value: Any, name: str) -> float:
+    if (number := as_number(value, name)) <= 0:
+        raise ValueError(f"{name} must be positive, not {value}")
+    return number
+
+
 def as_count(value: Any, name: str, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, not {value!r}")

@@ -42,7 +42,8 @@ def train(
     progress: Progress,
 ) -> TrainingCurves:
     """Each pair is points and scores, `(*batch, n, d)`. Every tensor in the critic starts with `batch`."""
-    (x, scores), validates = training, validation[0].numel() > 0
+    x, scores = (part.contiguous() for part in training)  # or index_select copies them at every step
+    validates = validation[0].numel() > 0
     parameters = [parameter for parameter in critic.parameters() if parameter.requires_grad]
     if not parameters:
         raise ValueError("critic has no parameters to train; stein_identity_test takes a fixed one")

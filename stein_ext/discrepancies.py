@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from stein_ext import _ops
+from stein_ext._backends.problem import Window
 from stein_ext._inputs import BackendName, as_batch, as_companion, as_points, check_choice, check_run_options
 from stein_ext.kernels import Kernel, kernel_arguments
-from stein_ext.scores import scores_at
+from stein_ext.scores import is_model, scores_at
 
 
 class SteinTerms(NamedTuple):
@@ -146,17 +147,53 @@ def stein_matvec(
     return product[0] if v.ndim == 2 else product[0, :, 0]
 
 
+def stein_diagonal(x: Tensor, scores: Tensor, kernel: Kernel, backend: BackendName) -> Tensor:
+    """u(xᵢ, xᵢ) in float64, in linear time."""
+    arguments = x[None], scores[None], None, *kernel_arguments(kernel, x, backend)
+    return _ops.row_sums(*arguments, backend, False, Window(columns=1))[0, 1]
+
+
+def witness(
+    x: Any,
+    score: Any,
+    kernel: Kernel | None = None,
+    *,
+    at: Any = None,
+    backend: BackendName = "auto",
+    progress: bool | None = None,
+) -> Tensor:
+    """meanⱼ [k(xⱼ, z) s(xⱼ) + ∇ k(xⱼ, z)] at each row z of `at`, which defaults to `x`.
+
+    It is the KSD's optimal critic, and the direction in which SVGD moves a particle at z.
+
+    >>> witness([-1.0, 1.0], [0.0, 0.0], RBF(1.0))[:, 0]
+    tensor([-0.1353,  0.1353], dtype=torch.float64)
+    """
+    check_run_options(backend, progress)
+    x = as_points(x)
+    at = x if at is None else points_like(x, at, "at")
+    scores = scores_at(x, score, backend)
+    return _ops.witness(x[None], scores[None], at[None], *kernel_arguments(kernel, x, backend), backend, progress)[0]
+
+
+def points_like(x: Tensor, value: Any, name: str) -> Tensor:
+    points = as_points(as_companion(value, name, x), name)
+    if points.shape[1] != x.shape[1]:
+        raise ValueError(
+            f"{name} has shape {tuple(points.shape)}, but x has shape {tuple(x.shape)}: their columns differ"
+        )
+    return points
+
+
 def _two_samples(x: Tensor, score: Any, kernel: Any, y: Any, score_y: Any, backend: BackendName) -> tuple[Any, ...]:
     scores = scores_at(x, score, backend)
     if y is None:
         if score_y is not None:
             raise ValueError("score_y was given without y")
         return x[None], scores[None], None, None, *kernel_arguments(kernel, x, backend)
-    y = as_points(as_companion(y, "y", x), "y")
-    if y.shape[1] != x.shape[1]:
-        raise ValueError(f"y has shape {tuple(y.shape)}, but x has shape {tuple(x.shape)}: their columns differ")
+    y = points_like(x, y, "y")
     if score_y is None:
-        if not (callable(score) or hasattr(score, "score") or hasattr(score, "log_prob")):
+        if not is_model(score):
             raise ValueError("y needs score_y, since score is an array of the scores at x")
         score_y = score
     scores_y = scores_at(y, score_y, backend, "score_y")

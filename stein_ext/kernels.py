@@ -21,11 +21,11 @@ from stein_ext._inputs import (
 
 Bandwidth = float | Tensor | Literal["median"]
 KernelArguments = tuple[Tensor, Tensor | None, str, float, float]
-_MEDIAN_POINTS = 1000
+MEDIAN_POINTS = 1000
 
 
 def median_bandwidth(
-    x: Any, *, max_points: int = _MEDIAN_POINTS, preconditioner: Any = None, backend: BackendName = "auto"
+    x: Any, *, max_points: int = MEDIAN_POINTS, preconditioner: Any = None, backend: BackendName = "auto"
 ) -> Tensor:
     """The median distance between the rows of `x`, per problem of a batch.
 
@@ -153,7 +153,7 @@ def kernel_arguments(kernel: Any, x: Tensor, backend: BackendName) -> KernelArgu
     bandwidth, preconditioner = kernel.bandwidth, kernel.preconditioner
     if isinstance(bandwidth, str):
         metric = None if preconditioner is None else preconditioner.detach()
-        values = _ops.median_bandwidth(as_batch(x.detach()), metric, _MEDIAN_POINTS, backend)
+        values = _ops.median_bandwidth(as_batch(x.detach()), metric, MEDIAN_POINTS, backend)
     elif isinstance(bandwidth, float):
         values = torch.full((x.shape[:-2].numel(),), bandwidth, dtype=torch.float64, device="cpu")
     else:

@@ -16,17 +16,18 @@ from stein_ext._inputs import (
     as_level,
     as_number,
     as_points,
+    as_positive,
     check_choice,
     check_generator,
     check_run_options,
 )
 from stein_ext._ops.checks import check_finite
 from stein_ext._progress import Progress
+from stein_ext._resampling import check_size, finite_scores
 from stein_ext._training import Objective, Recipe, t_statistic, train
 from stein_ext.critics import AffineCritic, MLPCritic, Units
 from stein_ext.operators import Field, Trace, check_critic_options, operator_and_field
 from stein_ext.results import SteinTestResult, TrainingCurves
-from stein_ext.scores import scores_at
 
 # The usual 80/10/10 leaves too few test points: t grows with their square root.
 SPLIT = (0.6, 0.1, 0.3)
@@ -57,8 +58,7 @@ def lsd_test(
     The rows are shuffled and `split` three ways. A critic f is trained on the first part to maximise
     mean[sᵀf + div f] - penalty · mean |f|², or with `objective="ratio"` mean / std in place of the
     first mean. The step with the best mean / std on the second part is kept, or the last if that is empty.
-    On the third,
-    t = √n · mean / std is compared with the upper tail of the standard normal.
+    On the third, t = √n · mean / std is compared with the upper tail of the standard normal.
 
     `critic` is `"mlp"`, with one or two `hidden` widths; `"affine"`, which has a closed form; or
     any module from `(n, d)` to `(n, d)`, of which a copy is trained. `split` defaults to 60/10/30,
@@ -74,12 +74,12 @@ def lsd_test(
     check_choice(trace, "trace", ("exact", "hutchinson"))
     check_generator(generator)
     check_choice(objective, "objective", ("mean", "ratio"))
-    alpha, penalty = as_level(alpha), _positive(penalty, "penalty")
+    alpha, penalty = as_level(alpha), as_positive(penalty, "penalty")
     steps, batch_size = as_count(steps, "steps"), as_count(batch_size, "batch_size", 2)
-    recipe = Recipe(steps, batch_size, _positive(learning_rate, "learning_rate"), objective, trace)
+    recipe = Recipe(steps, batch_size, as_positive(learning_rate, "learning_rate"), objective, trace)
     x, affine = as_points(x), critic == "affine"
     sizes = split_sizes(len(x), (AFFINE_SPLIT if affine else SPLIT) if split is None else split)
-    scores = _checked_scores(x, score, backend)
+    scores = finite_scores(x, score, backend)
 
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast(x.device.type, enabled=False):
         order = _random.permutation(len(x), x, generator)
@@ -126,9 +126,8 @@ def stein_identity_test(
     check_run_options(backend)
     check_critic_options(critic, trace, generator)
     alpha, x = as_level(alpha), as_points(x)
-    if len(x) < _FEWEST_POINTS:
-        raise ValueError(f"the test needs at least {_FEWEST_POINTS} points, but x has {len(x)}")
-    t = _t_of(x.detach(), _checked_scores(x, score, backend), critic, trace, generator)
+    check_size(len(x), _FEWEST_POINTS)
+    t = _t_of(x.detach(), finite_scores(x, score, backend), critic, trace, generator)
     pvalue = 2 * upper_tail(abs(t))
     return SteinTestResult(
         method="Stein identity test", statistic=t, pvalue=pvalue, alpha=alpha, n=len(x), critic=critic
@@ -153,19 +152,6 @@ def split_sizes(n: int, split: Any) -> list[int]:
             f"and {sizes[2]} for testing, and each part in use needs {_FEWEST_POINTS}"
         )
     return sizes
-
-
-def _positive(value: Any, name: str) -> float:
-    if (number := as_number(value, name)) <= 0:
-        raise ValueError(f"{name} must be positive, not {value}")
-    return number
-
-
-def _checked_scores(x: Tensor, score: Any, backend: BackendName) -> Tensor:
-    check_finite(x.detach()[None], "x")
-    scores = scores_at(x, score, backend).detach()
-    check_finite(scores[None], "score")
-    return scores
 
 
 @torch.no_grad()

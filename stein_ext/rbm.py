@@ -157,7 +157,8 @@ def _gibbs(
     coupling, offset = 4 * root.mT @ root, 2 * ((b - weight.sum(-1)[..., None, :]) @ weight + c)
     logits, root = 2 * (x @ weight + c), 2 * root
     for sweep in range(1, sweeps + 1):
-        on = logits.sigmoid_().gt_(_random.uniform(logits.shape, weight, generator))
+        # The clamp keeps clear of denormals, and the ceiling of a comparison's conversions. Both are slow.
+        on = logits.clamp_(-40, 40).sigmoid_().sub_(_random.uniform(logits.shape, weight, generator)).ceil_()
         if sweep < sweeps:
             noise = _random.normal((*shape[:-1], root.shape[-2]), weight, generator)
             logits = (on @ coupling).add_(noise @ root).add_(offset)

@@ -30,6 +30,10 @@ class SteinTestResult:
     null_distribution: Tensor | None = field(default=None, repr=False)  # the resampled statistics
     critic: Callable[[Tensor], Tensor] | None = field(default=None, repr=False)
     curves: TrainingCurves | None = field(default=None, repr=False)
+    flip_probability: float | None = None  # of the Markov bootstrap
+    autocorrelation_time: float | None = None
+    locations: Tensor | None = field(default=None, repr=False)  # of the FSSD, the most telling first
+    singles: "tuple[SteinTestResult, ...]" = field(default=(), repr=False)  # of the aggregated test, per bandwidth
 
     @property
     def reject(self) -> bool:
@@ -43,5 +47,9 @@ class SteinTestResult:
             rows["kernel"] = self.kernel
         if self.null_distribution is not None:
             rows["resamples"] = f"{len(self.null_distribution):,}"
+        if self.flip_probability is not None:
+            rows["flips"] = (
+                f"probability {self.flip_probability:.3g}; the autocorrelation time is {self.autocorrelation_time:.3g}"
+            )
         lines = [f"  {name:<10} {value}" for name, value in rows.items()]
         return "\n".join([f"{self.method}: {verdict} at alpha = {self.alpha:g}", *lines])

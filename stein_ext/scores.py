@@ -86,6 +86,11 @@ def _distribution_score(model: Distribution, x: Tensor, name: str) -> Tensor:
     return _gradient(lambda points: model.log_prob(points).sum(), x)
 
 
+def is_model(score: Any) -> bool:
+    """Whether `score` can be evaluated anywhere, unlike an array of scores."""
+    return callable(score) or isinstance(score, Distribution) or callable(getattr(score, "score", None))
+
+
 def scores_at(x: Tensor, score: Any, backend: BackendName, name: str = "score") -> Tensor:
     """Evaluate any form of `score` at `x`, which is (..., n, d)."""
     if isinstance(score, Tensor):

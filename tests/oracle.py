@@ -1,5 +1,6 @@
 """The Stein kernel from its definition, in float64. It shares no code with the package."""
 
+import scipy.signal
 import torch
 
 import stein_ext as se
@@ -106,3 +107,19 @@ def unpack(multipliers, n):
     if multipliers.dtype == torch.int8:
         return multipliers.permute(0, 2, 1).flatten(0, 1)[:n].double()
     return torch.stack([1.0 - 2 * (multipliers[row // 32] >> row % 32 & 1) for row in range(n)]).double()
+
+
+def witness_terms(kernel, x, s, at):
+    """The two (m, n, d) terms of the witness, differentiable, with autograd for the base kernel's gradient."""
+    xs = x.double()[None].expand(len(at), -1, -1)
+    xs = xs.clone() if xs.requires_grad else xs.clone().requires_grad_()
+    delta = xs - at.double()[:, None]
+    k = profile(kernel, (delta @ precision(kernel, x.shape[1]) * delta).sum(-1))
+    return k[..., None] * s.double(), _grad(k, xs)
+
+
+def ar1(n, d, rho, chains=()):
+    """Chains whose stationary law is N(0, I)."""
+    x = torch.randn(*chains, n, d, dtype=torch.float64)
+    x[..., 1:, :] *= (1 - rho**2) ** 0.5
+    return torch.from_numpy(scipy.signal.lfilter([1], [1, -rho], x.numpy(), axis=-2))

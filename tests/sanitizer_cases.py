@@ -12,10 +12,15 @@ for dtype in torch.float32, torch.float64:
             se.ksd(x, -x, kernel, weights=torch.rand(301, device="cuda"), backend="native")
     options = {"kernel": se.IMQ(9.0), "backend": "native"}
     x = x[:, :19].contiguous()
-    se.stein_gram(x, -x, y=x[:45], score_y=x[:45], **options)
+    moving = x.clone().requires_grad_()
+    se.stein_gram(moving, -moving, y=x[:45], score_y=x[:45], **options).sum().backward()
+    se.witness(moving, -moving, at=moving[:45], **options).sum().backward()
+    se.ksd(moving, -moving, se.RBF(9.0, preconditioner=torch.ones(19)), backend="native").backward()
+    se.thin(x, -x, 5, **options)
+    se.incomplete_ksd_test(x, -x, subdiagonals=40, n_resamples=20, **options)
     se.stein_terms(x[:70], -x[:70], **options)
     se.stein_matvec(x, -x, x[:, :3], **options)
-    for bootstrap in "rademacher", "multinomial":
+    for bootstrap in "rademacher", "multinomial", "markov":
         se.ksd_test(x, -x, n_resamples=20, bootstrap=bootstrap, **options)
     se.GaussBernRBM.random(19, 70, device="cuda").score(x, backend="native")
 torch.cuda.synchronize()

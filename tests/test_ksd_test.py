@@ -1,4 +1,5 @@
 import dataclasses
+from functools import partial
 
 import oracle
 import pytest
@@ -19,8 +20,8 @@ def seeded(seed=1):
 def test_the_draws_are_the_stated_forms(target, dtype, bootstrap):
     n, (x, s), signs = 75, oracle.sample(75, 3, dtype), bootstrap == "rademacher"
     result = target(se.ksd_test, x, s, se.IMQ(2.0), n_resamples=30, bootstrap=bootstrap, generator=seeded())
-    draw = _multipliers.rademacher_signs if signs else _multipliers.multinomial_counts
-    w = oracle.unpack(draw(_random.draw_seed(seeded()), n, 30, torch.device("cpu")), n)[:, 1:]
+    draw = _multipliers.rademacher_signs if signs else partial(_multipliers.multinomial_counts, n=n)
+    w = oracle.unpack(draw(_random.draw_seed(seeded()), range(n), 30, torch.device("cpu")), n)[:, 1:]
     u = oracle.gram(se.IMQ(2.0), x, s).fill_diagonal_(0)
     null = (u @ w * w).sum(0) / (n * (n - 1) if signs else n * n)
     oracle.assert_sum(result.statistic, u, 1 / (n * (n - 1)), dtype)
@@ -31,8 +32,8 @@ def test_the_draws_are_the_stated_forms(target, dtype, bootstrap):
 
 
 def test_signs_are_fair_independent_and_a_function_of_row_and_draw(device):
-    packed = _multipliers.rademacher_signs(7, 200, 4000, torch.device(device)).cpu()
-    assert torch.equal(packed[:2, :11], _multipliers.rademacher_signs(7, 50, 10, torch.device("cpu")))
+    packed = _multipliers.rademacher_signs(7, range(200), 4000, torch.device(device)).cpu()
+    assert torch.equal(packed[:2, :11], _multipliers.rademacher_signs(7, range(50), 10, torch.device("cpu")))
     w = oracle.unpack(packed, 200)
     assert (w[:, 0] == 1).all()
     assert (w[:, 1:] @ w[:, 1:].T / 4000).fill_diagonal_(0).abs().max() < 5.5 / 4000**0.5
@@ -40,7 +41,10 @@ def test_signs_are_fair_independent_and_a_function_of_row_and_draw(device):
 
 
 def test_counts_are_multinomial(device):
-    counts = oracle.unpack(_multipliers.multinomial_counts(7, 50, 4000, torch.device(device)).cpu(), 50)[:, 1:] + 1
+    counts = (
+        oracle.unpack(_multipliers.multinomial_counts(7, range(50), 4000, torch.device(device), 50).cpu(), 50)[:, 1:]
+        + 1
+    )
     assert (counts.sum(0) == 50).all()
     assert chisquare(counts.sum(1)).pvalue > 1e-3
     assert (counts == 0).double().mean().item() == pytest.approx((49 / 50) ** 50, abs=0.004)
@@ -57,7 +61,7 @@ def test_equal_signs_tie_with_the_statistic(target, dtype):
     for seed in range(4):
         x = torch.randn(5, 2, dtype=dtype)
         result = target(se.ksd_test, x, 30 - x, n_resamples=999, generator=seeded(seed))
-        w = oracle.unpack(_multipliers.rademacher_signs(_random.draw_seed(seeded(seed)), 5, 999, x.device), 5)
+        w = oracle.unpack(_multipliers.rademacher_signs(_random.draw_seed(seeded(seed)), range(5), 999, x.device), 5)
         assert result.pvalue == (w.sum(0).abs() == 5).sum().item() / 1000
         assert result.pvalue == pytest.approx(1 / 16, abs=0.03)
 

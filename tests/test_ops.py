@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import stein_ext as se
-from stein_ext._backends import native
+from stein_ext._backends import launcher
 from stein_ext.kernels import kernel_arguments
 
 every_kernel = pytest.mark.parametrize("name", oracle.KERNELS)
@@ -129,9 +129,9 @@ def test_a_batch_is_its_problems_one_by_one(target, dtype):
 
 @pytest.mark.native
 def test_work_cut_into_many_launches(target, monkeypatch):
-    monkeypatch.setattr(native, "_CPU_THREAD_WORK", 2e6)
-    monkeypatch.setattr(native, "_GPU_WORK", 2e7)
-    monkeypatch.setattr(native, "_MOST_COLUMNS", 2)
+    monkeypatch.setattr(launcher, "_CPU_THREAD_WORK", 2e6)
+    monkeypatch.setattr(launcher, "_GPU_WORK", 2e7)
+    monkeypatch.setattr(launcher, "_MOST_COLUMNS", 2)
     x, s = oracle.sample(830, 2, torch.float32)
     kernel, v = se.RBF(1.5), torch.randn(150, 3)
     u = oracle.gram(kernel, x, s)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import stein_ext as se
-from stein_ext._backends import native
+from stein_ext._backends import launcher
 
 
 def random_rbm(d, hidden, batch=(), dtype=torch.float64, scale=1.0):
@@ -41,8 +41,8 @@ def test_batches_broadcast(target, models, points):
 @pytest.mark.native
 @pytest.mark.parametrize("points", [(), (3,)])
 def test_work_cut_into_many_launches(target, monkeypatch, points):
-    monkeypatch.setattr(native, "_CPU_THREAD_WORK", 3e3)
-    monkeypatch.setattr(native, "_GPU_WORK", 6e3)
+    monkeypatch.setattr(launcher, "_CPU_THREAD_WORK", 3e3)
+    monkeypatch.setattr(launcher, "_GPU_WORK", 6e3)
     assert_score(target, random_rbm(5, 4, (3,)), torch.randn(*points, 150, 5, dtype=torch.float64))
 
 

@@ -52,7 +52,7 @@ def test_kernax(target, case):
 
 @cases("kgof_ksd_*")
 def test_kgof(target, case):
-    kernel = se.RBF(case.sigma2**0.5) if "gauss" in case.name else se.IMQ(1.0, c=case.c, beta=case.b)
+    kernel = kgof_kernel(case)
     n, gram = len(case.X), target(se.stein_gram, case.X, case.S, kernel)
     assert_matches(target(se.median_bandwidth, case.X), case.expected["meddistance"])
     assert_matches(n * target(se.ksd_squared, case.X, case.S, kernel, statistic="v"), case.expected["test_stat"])
@@ -72,12 +72,49 @@ def test_kgof_rbm(target, case):
 def test_ksdagg(target, case):
     x, s = (value.expand(10, -1, -1) for value in (case.X, case.S))
     assert_matches(target(se.ksd_squared, x, s, se.IMQ(case.expected["bandwidths"])), case.expected["ksd_u"])
+    result = target(se.aggregated_ksd_test, case.X, case.S, bandwidths=case.expected["bandwidths"], n_resamples=3)
+    assert [single.statistic for single in result.singles] == pytest.approx(case.expected["ksd_u"], rel=1e-10)
 
 
 @cases("ksddescent_loss_*")
 def test_ksddescent(target, case):
     kernel = se.RBF(case.sigma**0.5) if "gauss" in case.name else se.IMQ(case.g**-0.5, beta=-case.beta)
     assert_matches(target(se.ksd_squared, case.X, case.S, kernel, statistic="v"), case.expected["loss"])
+    leaves = [value.clone().requires_grad_() for value in (case.X, case.S)]
+    to_x, to_s = torch.autograd.grad(target(se.ksd_squared, *leaves, kernel, statistic="v"), leaves)
+    assert_matches(to_x, case.expected["grad_X"])
+    assert_matches(to_s, case.expected["grad_S"])
+
+
+@cases("ksddescent_svgd_*")
+def test_ksddescent_svgd(target, case):
+    assert_matches(
+        len(case.X) * target(se.witness, case.X, case.S, se.RBF(case.sigma**0.5)), case.expected["direction"]
+    )
+
+
+def kgof_kernel(case):
+    return se.RBF(case.sigma2**0.5) if "gauss" in case.name else se.IMQ(1.0, c=case.c, beta=case.b)
+
+
+@cases("kgof_linear_*")
+def test_kgof_linear(device, case):
+    result = se.linear_ksd_test(case.X.to(device), case.S.to(device), kgof_kernel(case))
+    assert (result.statistic, result.pvalue) == pytest.approx((case.expected["stat"], case.expected["pvalue"]), 1e-10)
+
+
+@cases("kgof_fssd_*")
+def test_kgof_fssd(device, case):
+    result = se.fssd_test(case.X.to(device), case.S.to(device), kgof_kernel(case), locations=case.V.to(device))
+    assert result.statistic == pytest.approx(case.expected["stat"], rel=1e-10)
+
+
+@cases("nystroem_*")
+def test_nystroem_ksd(target, case):
+    result = target(
+        se.nystrom_ksd_test, case.X, case.S, kgof_kernel(case), landmarks=case.landmarks.long(), n_resamples=3
+    )
+    assert result.statistic == pytest.approx(case.expected["stat"], rel=1e-10)
 
 
 @cases("ksdmetric_*")

@@ -14,7 +14,7 @@ import torch
 
 import stein_ext as se
 from stein_ext import _backends, _progress, cli
-from stein_ext._backends import loader, native
+from stein_ext._backends import launcher, loader
 
 
 def python(program, **environment):
@@ -28,7 +28,7 @@ def python(program, **environment):
 @pytest.mark.large
 @pytest.mark.native
 def test_the_same_bits_at_any_thread_count(target, threads, monkeypatch):
-    monkeypatch.setattr(native, "_CPU_THREAD_WORK", 2e7)
+    monkeypatch.setattr(launcher, "_CPU_THREAD_WORK", 2e7)
     x, s = oracle.sample(1700, 9, torch.float32)
     x[:30] *= 100
     kernel, model = se.Matern52(preconditioner=oracle.preconditioner("dense", 9)), se.GaussBernRBM.random(9, 7)

@@ -25,9 +25,11 @@ def test_the_plan_is_the_posters_36_configurations():
     assert sum(batch.trials for batch in poster) == 12 * 25
 
 
-def test_an_interrupted_run_resumes_to_the_same_files(small_plan, tmp_path, monkeypatch, capsys):
+def test_an_interrupted_run_resumes_to_the_same_files(small_plan, tmp_path, monkeypatch, capsys, threads):
     whole, broken = (["reproduce", "--out", str(tmp_path / name)] for name in ("whole", "broken"))
+    threads(2)
     assert cli.main(whole) == 0
+    threads(1)  # in this process, where the interruption can be staged
     run, ran = trials.run, []
 
     def interrupted_once(batch, seed):

@@ -17,12 +17,17 @@ enum class Side { owners, sources };
 
 // What becomes of the tiles. T is the working precision; sums are added to `out`.
 enum class Consumer {
-  row_sums,    // operand: T (batch, sources) or null       out: double (batch, owners)
-  matvec,      // operand: T (batch, sources, stride)       out: double (batch, owners, stride)
-  gram,        //                                           out: T (batch, sources, owners)
-  terms,       //                                           out: T (batch, 5, sources, owners)
-  sign_forms,  // operand: uint32 (words, stride), 1 is -1  out: double (batch, stride)
-  count_forms  // operand: int8 (words, stride, kWordRows)  out: double (batch, stride)
+  row_sums,     // operand: T (batch, sources) or null       out: double (batch, owners)
+  matvec,       // operand: T (batch, sources, stride)       out: double (batch, owners, stride)
+  gram,         //                                           out: T (batch, sources, owners)
+  terms,        //                                           out: T (batch, 5, sources, owners)
+  sign_forms,   // operand: uint32 (words, stride), 1 is -1  out: double (batch, stride)
+  count_forms,  // operand: int8 (words, stride, kWordRows)  out: double (batch, stride)
+  // These use no features. common/pullback.h lists the rows of the first two.
+  witness,   // operand: as PullOptions says             out: double (batch, d, owners)
+  pullback,  // operand: as PullOptions says             out: double (batch, rows, owners)
+  // `sources` are the steps to take, from 1. `out` is the objective, padded with infinities.
+  thinning  // operand: Index (batch, columns), filled   out: double (batch, stride)
 };
 
 // Bootstrap multipliers are stored by words of this many consecutive rows.
@@ -45,6 +50,7 @@ struct Problem {
   Index batch;
   Index d;
   bool is_double;
+  bool with_features;  // or else the workspace is the exact copy alone
   Profile profile;
   double beta;
   double gain;
@@ -63,9 +69,20 @@ struct Range {
   Index end;
 };
 
+// u is the inner product of the functions s k(x, .) + grad k(x, .) of its two points. Without one
+// of the two gradients, it is a product with the witness.
+struct PullOptions {
+  bool dense;  // the weights are T (batch, sources, owners), not T (batch, sources) or null
+  bool off_diagonal;
+  bool owner_gradient;
+  bool source_gradient;
+};
+
 struct Job {
   Consumer consumer;
-  bool triangle;  // only the pairs with source < owner
+  bool triangle;  // only the pairs whose owner - source is among the lags, which begin at 1 or more
+  Range lags;     // without a triangle, they must end past the last owner
+  PullOptions pull;
   Range owners;
   Range sources;
   Index columns;  // of the operand, at most `stride`

@@ -55,6 +55,13 @@ STEIN_INLINE const Points& points_of(const Problem& problem, Side side) {
   return side == Side::owners ? problem.owners : problem.sources;
 }
 
+// The job's sources that can pair with these owners, from the start of a tile.
+STEIN_INLINE Range sources_for(const Job& job, Index first_owner, Index owners, int tile) {
+  if (!job.triangle) return job.sources;
+  return {greater(job.sources.begin, (first_owner - job.lags.end + 1) / tile * tile),
+          lesser(job.sources.end, first_owner + owners - job.lags.begin)};
+}
+
 // Tiles work at unit bandwidth: on x / length and s * length.
 STEIN_INLINE double length_of(const Problem& problem, Index item) {
   return as<const double>(problem.bandwidth)[item] * problem.stretch;

@@ -103,10 +103,10 @@ STEIN_KERNEL_INLINE void precondition(const Problem& problem, const T* centre, d
     for (Index b = dense ? 0 : a; b < (dense ? d : a + 1); ++b) {
       const Index entry = dense ? a * d + b : a;
       const V x = Exact::load<V>(point, b, kPosition), shift(-double(centre[b]));
-      const V centred = x + shift, x_high = Math<V>::high_half(centred);
+      const V centred = x + shift, x_high = Math<V>::template leading_bits<26>(centred);
       const V x_low = (centred - x_high) + sum_error(x, shift, centred);
       const V factor(as<const double>(problem.precision)[entry]);
-      const V factor_high = Math<V>::high_half(factor);
+      const V factor_high = Math<V>::template leading_bits<26>(factor);
       const V product = factor_high * x_high, sum = high + product;
       low =
           low + (sum_error(high, product, sum) + factor * x_low + (factor - factor_high) * x_high);
@@ -146,6 +146,39 @@ struct PairSums {
   V r, metric, scores, owner_drift, source_drift;  // drift: that point's score times m
 };
 
+// One coordinate of a point. Its image is high + low.
+template <class V>
+struct Fields {
+  V position, score, high, low;
+};
+
+template <bool kPreconditioned, class V>
+STEIN_KERNEL_INLINE V image_difference(const Fields<V>& owner, const Fields<V>& source) {
+  return kPreconditioned ? (owner.high - source.high) + (owner.low - source.low)
+                         : owner.position - source.position;
+}
+
+template <bool kPreconditioned, class V>
+STEIN_KERNEL_INLINE void add_coordinate(PairSums<V>& sum, const Fields<V>& owner,
+                                        const Fields<V>& source) {
+  const V m = image_difference<kPreconditioned>(owner, source);
+  if constexpr (kPreconditioned) sum.metric = sum.metric + m * m;
+  sum.r = sum.r + (owner.position - source.position) * m;
+  sum.scores = sum.scores + owner.score * source.score;
+  sum.owner_drift = sum.owner_drift + owner.score * m;
+  sum.source_drift = sum.source_drift + source.score * m;
+}
+
+// Brings sums of differences to unit bandwidth.
+template <bool kPreconditioned, class V>
+STEIN_KERNEL_INLINE void scale_sums(PairSums<V>& sum, double inverse_length) {
+  const V scale(inverse_length), squared_scale(inverse_length * inverse_length);
+  sum.r = sum.r * squared_scale;
+  sum.metric = kPreconditioned ? sum.metric * squared_scale : sum.r;
+  sum.owner_drift = sum.owner_drift * scale;
+  sum.source_drift = sum.source_drift * scale;
+}
+
 // Pairs kOwners loads of V's lanes, `owner_gap` points apart, with kSources consecutive sources.
 template <bool kPreconditioned, class V, int kOwners, int kSources>
 STEIN_KERNEL_INLINE void direct_sums(const double* owners, int owner_gap, const double* sources,
@@ -166,27 +199,16 @@ STEIN_KERNEL_INLINE void direct_sums(const double* owners, int owner_gap, const 
       const auto source = [&](Field f) {
         return V(sources[k * Exact::kStep + f * kExactPanel + j]);
       };
-      PairSums<V>& sum = sums[i][j];
-      const V delta = owner(kPosition) - source(kPosition);
-      V m = delta;
-      if constexpr (kPreconditioned) {
-        m = (owner(kImageHigh) - source(kImageHigh)) + (owner(kImageLow) - source(kImageLow));
-        sum.metric = sum.metric + m * m;
-      }
-      sum.r = sum.r + delta * m;
-      sum.scores = sum.scores + owner(kScore) * source(kScore);
-      sum.owner_drift = sum.owner_drift + owner(kScore) * m;
-      sum.source_drift = sum.source_drift + source(kScore) * m;
+      const auto fields = [](auto load) -> Fields<V> {
+        return {load(kPosition), load(kScore), load(kPreconditioned ? kImageHigh : kPosition),
+                load(kPreconditioned ? kImageLow : kPosition)};
+      };
+      add_coordinate<kPreconditioned>(sums[i][j], fields(owner), fields(source));
     }
   }
-  const V scale(inverse_length), squared_scale(inverse_length * inverse_length);
   STEIN_UNROLL
   for (int e = 0; e < kOwners * kSources; ++e) {
-    PairSums<V>& sum = sums[e / kSources][e % kSources];
-    sum.r = sum.r * squared_scale;
-    sum.metric = kPreconditioned ? sum.metric * squared_scale : sum.r;
-    sum.owner_drift = sum.owner_drift * scale;
-    sum.source_drift = sum.source_drift * scale;
+    scale_sums<kPreconditioned>(sums[e / kSources][e % kSources], inverse_length);
   }
 }
 

@@ -1,6 +1,7 @@
 // The radial profiles phi(r), at unit bandwidth. stein_ext/_backends/profiles.py is their twin.
 //
-// Each gives, beside its derivatives, what pair.h needs to judge the product form:
+// Each gives its derivatives; twist = 2 phi''' / phi'', for the gradients; and what pair.h needs to
+// judge the product form:
 //   sensitivity: the relative change of u per unit of error in r, at r = 0;
 //   slack(r):    how many times smaller that is at r.
 #pragma once
@@ -25,6 +26,10 @@ struct Rbf {
   STEIN_KERNEL_INLINE V slack(V r) const {
     return Math<V>::if_greater(r, V(-2 * Math<V>::kExpFloor), r, V(1));
   }
+  template <class V>
+  STEIN_KERNEL_INLINE V twist(V, const Derivatives<V>&) const {
+    return V(-1);
+  }
   STEIN_INLINE double sensitivity() const { return 0.5; }
 };
 
@@ -41,6 +46,10 @@ struct Imq {
   template <class V>
   STEIN_KERNEL_INLINE V slack(V r) const {
     return V(1) + r;
+  }
+  template <class V>
+  STEIN_KERNEL_INLINE V twist(V, const Derivatives<V>& phi) const {
+    return V(2 / beta - 1) * phi.slope;
   }
   STEIN_INLINE double sensitivity() const { return 1 - beta; }
 };
@@ -64,6 +73,11 @@ struct Matern52 {
   STEIN_KERNEL_INLINE V slack(V r) const {
     const V z = distance(r);
     return Math<V>::if_greater(z, V(-Math<V>::kExpFloor), r, V(1) + z);
+  }
+  // Infinite at 0, where it only ever multiplies a squared distance.
+  template <class V>
+  STEIN_KERNEL_INLINE V twist(V r, const Derivatives<V>&) const {
+    return V(-5) * Math<V>::rsqrt(Math<V>::max(V(5) * r, V(1e-36)));
   }
   STEIN_INLINE double sensitivity() const { return 2.5; }
 

@@ -79,9 +79,9 @@ struct Math<Pack<T, N>> {
     return x.with_bits([](auto bits) { return bits & ~kSignBit; });
   }
 
-  // The leading 26 bits of a double.
-  STEIN_INLINE static V high_half(const V& x) {
-    return x.with_bits([](auto bits) { return bits >> 27 << 27; });
+  template <int kBits>
+  STEIN_INLINE static V leading_bits(const V& x) {
+    return x.with_bits([](auto bits) { return bits & ~Bits<T>(0) << (kMantissa + 1 - kBits); });
   }
 
   STEIN_INLINE static V reciprocal(const V& x) { return V(1) / x; }

@@ -26,13 +26,14 @@ struct Panels {
 
   Index d, padded;
   Exact exact;
-  T* features;  // [product][panel][coordinate][point]
-  T* terms;     // [term][point]
-  T* norms;     // the largest of each exact panel
+  T* features = nullptr;  // [product][panel][coordinate][point]
+  T* terms = nullptr;     // [term][point]
+  T* norms = nullptr;     // the largest of each exact panel
 
   Panels(const Problem& problem, Side side, Index item)
       : d(problem.d), padded(round_up(points_of(problem, side).n, kPadding)) {
     exact = {as<double>(points_of(problem, side).workspace + item * bytes(problem, side)), d};
+    if (!problem.with_features) return;
     features = reinterpret_cast<T*>(exact.data + Exact::doubles(padded, d));
     terms = features + Layout::kProducts * padded * d;
     norms = terms + Layout::kTerms * padded;
@@ -41,7 +42,8 @@ struct Panels {
   static Index bytes(const Problem& problem, Side side) {
     const Index n = round_up(points_of(problem, side).n, kPadding);
     const Index values = (Layout::kProducts * problem.d + Layout::kTerms) * n + n / kExactPanel;
-    return round_up(Exact::doubles(n, problem.d) * 8 + values * Index(sizeof(T)), 64);
+    const Index feature_bytes = problem.with_features ? values * Index(sizeof(T)) : 0;
+    return round_up(Exact::doubles(n, problem.d) * 8 + feature_bytes, 64);
   }
 
   // Coordinate k of this feature is kPanel * k further on.
@@ -67,13 +69,15 @@ void prepare_panel(const Problem& problem, Side side, Index item, Index first) {
   const T* centre = as<const T>(problem.centre) + item * problem.d;
   const double inverse_length = 1 / length_of(problem, item);
 
-  double squared_scores[kExactPanel], diagonal[kExactPanel], norms[kExactPanel];
+  double squared_scores[kExactPanel], diagonal[kExactPanel], norms[kExactPanel] = {};
   for (int i = 0; i < kExactPanel; ++i) {
     squared_scores[i] = copy_point<T>(problem, points, item, first + i, panels.exact);
   }
   for (int lane = 0; lane < kExactPanel; lane += kPanel) {
     double* point = panels.exact.point(first + lane);
     if constexpr (Layout::kPreconditioned) precondition<V>(problem, centre, point);
+    diagonal_value(problem, item, V::load(squared_scores + lane)).store(diagonal + lane);
+    if (!problem.with_features) continue;
     V terms[Layout::kTerms], features[Layout::kProducts];
     for (V& term : terms) term = V(0);
     for (Index k = 0; k < problem.d; ++k) {
@@ -90,14 +94,13 @@ void prepare_panel(const Problem& problem, Side side, Index item, Index first) {
       store_as(panels.terms + f * panels.padded + first + lane, terms[f]);
     }
     norm_of<Layout>(terms).store(norms + lane);
-    diagonal_value(problem, item, V::load(squared_scores + lane)).store(diagonal + lane);
   }
   double largest = 0;
   for (int i = 0; i < kExactPanel && first + i < points.n; ++i) {
     largest = greater(largest, norms[i]);
     if (points.diagonal) as<double>(points.diagonal)[item * points.n + first + i] = diagonal[i];
   }
-  panels.norms[first / kExactPanel] = T(largest);
+  if (problem.with_features) panels.norms[first / kExactPanel] = T(largest);
 }
 
 }  // namespace stein::STEIN_TARGET

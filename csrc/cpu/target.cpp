@@ -3,7 +3,9 @@
 #include "cpu/distances.h"
 #include "cpu/forms.h"
 #include "cpu/owner_sums.h"
+#include "cpu/pullback.h"
 #include "cpu/rbm.h"
+#include "cpu/thinning.h"
 
 #define STEIN_QUOTE(name) #name
 #define STEIN_NAME_OF(target) STEIN_QUOTE(target)
@@ -42,7 +44,19 @@ bool is_forms(const Job& job) {
   return job.consumer == Consumer::sign_forms || job.consumer == Consumer::count_forms;
 }
 
-// Scratch is each thread's strip of sums per column, then each task's part of the forms.
+bool is_pullback(const Job& job) {
+  return job.consumer == Consumer::witness || job.consumer == Consumer::pullback;
+}
+
+template <class T>
+Index bytes_per_thread(const Problem& problem, const Job& job) {
+  if (!is_pullback(job)) return round_up(job.columns * Index(sizeof(StripTotals<T>)), 64);
+  return with_pullback(problem, job, [&](auto pull) {
+    return PullbackEngine<T, decltype(pull)>::scratch_bytes(problem.d);
+  });
+}
+
+// Scratch is each thread's own part, then each task's part of the forms.
 template <class T>
 struct Schedule {
   Index strips, tasks, thread_bytes, forms_offset, bytes;
@@ -50,7 +64,7 @@ struct Schedule {
   Schedule(const Problem& problem, const Job& job, const Context& context)
       : strips(ceil_div(job.owners.end - job.owners.begin, Strip<T>::kSize)),
         tasks(problem.batch * strips),
-        thread_bytes(round_up(job.columns * Index(sizeof(StripTotals<T>)), 64)),
+        thread_bytes(bytes_per_thread<T>(problem, job)),
         forms_offset(context.threads * thread_bytes),
         bytes(forms_offset + (is_forms(job) ? tasks * job.columns * Index(sizeof(double)) : 0)) {}
 };
@@ -60,6 +74,11 @@ void run_task(const Task& task, Address scratch, double* forms) {
   const Consumer consumer = task.job.consumer;
   if (consumer == Consumer::terms) {
     return with_layout(task.problem, [&](auto layout) { terms<T, decltype(layout)>(task); });
+  }
+  if (is_pullback(task.job)) {
+    return with_pullback(task.problem, task.job, [&](auto pull) {
+      PullbackEngine<T, decltype(pull)>(task, scratch).run();
+    });
   }
   with_tiles<T>(task, [&](const Tiles<T>& tiles) {
     if (consumer == Consumer::row_sums) row_sums(task, tiles);
@@ -81,9 +100,9 @@ void run_tasks(const Problem& problem, const Job& job, const Context& context) {
     const Index index = schedule.tasks - 1 - reversed;  // a triangle's longest strips go first
     const Index first = job.owners.begin + index % schedule.strips * Strip<T>::kSize;
     const Index owners = lesser<Index>(Strip<T>::kSize, job.owners.end - first);
-    const Index end = job.triangle ? lesser(job.sources.end, first + owners - 1) : job.sources.end;
+    const Range sources = sources_for(job, first, owners, kTileSources);
     if (is_forms(job)) std::memset(forms_of(index), 0, job.columns * sizeof(double));
-    run_task<T>({problem, job, index / schedule.strips, first, owners, {job.sources.begin, end}},
+    run_task<T>({problem, job, index / schedule.strips, first, owners, sources},
                 job.scratch + thread * schedule.thread_bytes, forms_of(index));
   });
   if (!is_forms(job)) return;
@@ -103,12 +122,17 @@ void run_tasks(const Problem& problem, const Job& job, const Context& context) {
 }
 
 Index scratch_bytes(const Problem& problem, const Job& job, const Context& context) {
+  if (job.consumer == Consumer::thinning) return thinning_bytes(problem);
   return with_precision(problem.is_double, [&](auto real) {
     return Schedule<decltype(real)>(problem, job, context).bytes;
   });
 }
 
 void run(const Problem& problem, const Job& job, const Context& context) {
+  if (job.consumer == Consumer::thinning) {
+    return (problem.metric == Metric::identity ? thinning<false> : thinning<true>)(problem, job,
+                                                                                   context);
+  }
   with_precision(problem.is_double,
                  [&](auto real) { run_tasks<decltype(real)>(problem, job, context); });
 }

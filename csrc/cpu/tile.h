@@ -12,7 +12,7 @@ struct Task {
   const Job& job;
   Index item;
   Index first_owner, owners;
-  Range sources;  // cut at the diagonal, in a triangle
+  Range sources;  // cut to the lags, in a triangle
 };
 
 // Consumers see only this, so they are compiled once and not once per profile.
@@ -108,8 +108,11 @@ class TileEngine final : public Tiles<T> {
 
   STEIN_INLINE bool is_whole(Index first_source) const {
     const Index end = first_source + kTileSources;
+    const Index lead = task_.first_owner - first_source;
+    const Range lags = task_.job.lags;
     return task_.owners == V::kSize && end <= task_.sources.end &&
-           (!task_.job.triangle || end <= task_.first_owner);
+           (!task_.job.triangle ||
+            (lead - kTileSources + 1 >= lags.begin && lead + V::kSize <= lags.end));
   }
 
   template <bool kAdd>
@@ -224,13 +227,17 @@ class TileEngine final : public Tiles<T> {
 
   void mask(Index first_source, V* u) const {
     const Index sources = task_.sources.end - first_source;
-    const Index lead = task_.job.triangle ? task_.first_owner - first_source : kTileSources;
+    const Index lead = task_.first_owner - first_source;
+    const Range lags =
+        task_.job.triangle ? task_.job.lags : Range{lead - kTileSources, lead + V::kSize};
     T indices[V::kSize];
     for (int i = 0; i < V::kSize; ++i) indices[i] = i < task_.owners ? T(i) : T(-1);
     const V lanes = V::load(indices);
     for (int j = 0; j < kTileSources; ++j) {
-      const V last_masked(double(greater<Index>(j - lead, -1)));
-      u[j] = j < sources ? Math<V>::if_greater(lanes, last_masked, u[j], V(0)) : V(0);
+      const V last_masked(double(greater<Index>(lags.begin - 1 + j - lead, -1)));
+      const V end(double(j < sources ? lags.end + j - lead : -1));
+      u[j] = Math<V>::if_greater(lanes, last_masked, Math<V>::if_greater(end, lanes, u[j], V(0)),
+                                 V(0));
     }
   }
 

@@ -14,6 +14,9 @@ Index dispatch(const Problem& problem, const Job& job, const Context& context) {
     case Consumer::terms: return terms(problem, job, context);
     case Consumer::sign_forms: return sign_forms(problem, job, context);
     case Consumer::count_forms: return count_forms(problem, job, context);
+    case Consumer::witness:
+    case Consumer::pullback: return pullback(problem, job, context);
+    case Consumer::thinning: return thinning(problem, job, context);
   }
   throw std::invalid_argument("unknown consumer");
 }

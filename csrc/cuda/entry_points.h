@@ -15,6 +15,8 @@ Index gram(const Problem&, const Job&, const Context&);
 Index terms(const Problem&, const Job&, const Context&);
 Index sign_forms(const Problem&, const Job&, const Context&);
 Index count_forms(const Problem&, const Job&, const Context&);
+Index pullback(const Problem&, const Job&, const Context&);
+Index thinning(const Problem&, const Job&, const Context&);
 
 // Partial sums, [item][copy][row][column], each written by one thread of a tile kernel.
 struct Partials {

@@ -95,7 +95,9 @@ struct Workspace {
       : base(points_of(problem, side).workspace),
         d(problem.d),
         groups(ceil_div(points_of(problem, side).n, kGroup)),
-        group_bytes((Index(Layout::kProducts) * Operands<T>::slots(d).count + 1) * kSlotBytes),
+        group_bytes(problem.with_features
+                        ? (Index(Layout::kProducts) * Operands<T>::slots(d).count + 1) * kSlotBytes
+                        : 0),
         exact_bytes(Exact::doubles(groups * kGroup, d) * Index(sizeof(double))),
         item_bytes(exact_bytes + groups * group_bytes) {}
 

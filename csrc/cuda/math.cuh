@@ -48,9 +48,9 @@ struct Math<double> : ScalarMath<double> {
   STEIN_KERNEL_INLINE static double rsqrt(double x) { return ::rsqrt(x); }
   STEIN_KERNEL_INLINE static double sqrt(double x) { return ::sqrt(x); }
   STEIN_KERNEL_INLINE static double tanh(double x) { return ::tanh(x); }
-  // The leading 26 bits.
-  STEIN_KERNEL_INLINE static double high_half(double x) {
-    return bit_cast<double>(bit_cast<std::uint64_t>(x) >> 27 << 27);
+  template <int kBits>
+  STEIN_KERNEL_INLINE static double leading_bits(double x) {
+    return bit_cast<double>(bit_cast<std::uint64_t>(x) >> (53 - kBits) << (53 - kBits));
   }
 };
 

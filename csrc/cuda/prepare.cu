@@ -174,15 +174,16 @@ void prepare(const Problem& problem, Side side, Range range, const Context& cont
       const Preparation<T, Layout> job{
           problem, side, {problem, side}, Operands<T>::slots(problem.d), first, groups};
       const Index all = problem.batch * groups;
-      // Or leftovers in the overhang could sway, from run to run, which pairs take the safe path.
-      const Index used = problem.batch * job.workspace.item_bytes;
-      fill_with_zeros(job.workspace.base + used, job.workspace.bytes(problem.batch) - used,
-                      context);
       if (side == Side::owners && range.begin == 0) {
         launch(centre_kernel<T>, ceil_div(problem.batch * problem.d, kThreads), kThreads, 0,
                context, problem);
       }
       launch(copy_kernel<T, Layout>, ceil_div(all * kGroup, kThreads), kThreads, 0, context, job);
+      if (!problem.with_features) return;
+      // Or leftovers in the overhang could sway, from run to run, which pairs take the safe path.
+      const Index used = problem.batch * job.workspace.item_bytes;
+      fill_with_zeros(job.workspace.base + used, job.workspace.bytes(problem.batch) - used,
+                      context);
       launch(pack_kernel<T, Layout>, ceil_div(all * kWarp, kThreads), kThreads, 0, context, job);
     });
   });

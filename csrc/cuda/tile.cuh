@@ -33,7 +33,7 @@ class TileEngine {
                                  int tiles)
       : g_(geometry), place_(place), pipeline_(geometry, place, first_source, tiles) {
     const Job& job = g_.job;
-    whole_end_ = job.triangle ? lesser(job.sources.end, place.first_owner) : job.sources.end;
+    whole_end_ = sources_for(job, place.first_owner, 1, 1).end;
     if (place.first_owner + kRows * kGroup > job.owners.end) whole_end_ = 0;
   }
 
@@ -109,11 +109,7 @@ class TileEngine {
     for (int row = 0; row < kRows; ++row) {
       const char* owners = stage.owners + row * stage.owner_step;
       const Fragment high = load(owners, slot), low = load(owners, slot + 1);
-#ifdef STEIN_NO_FLUSH
-      auto& step = sums[row];
-#else
       T step[kColumnTiles][4] = {};
-#endif
       STEIN_UNROLL
       for (int c = 0; c < kColumnTiles; ++c) Ops::multiply(step[c], high, source_low[c / 2], c % 2);
       STEIN_UNROLL
@@ -121,9 +117,7 @@ class TileEngine {
       STEIN_UNROLL
       for (int c = 0; c < kColumnTiles; ++c)
         Ops::multiply(step[c], high, source_high[c / 2], c % 2);
-#ifndef STEIN_NO_FLUSH
       for_each_entry<1>([&](int, int c, int e) { sums[row][c][e] += step[c][e]; });
-#endif
     }
   }
 
@@ -209,25 +203,29 @@ class TileEngine {
   }
 
   STEIN_KERNEL_INLINE void mask(Index first_source, Tile<T, kRows>& u) const {
-    if (first_source + kWarpSources <= whole_end_) return;
     const Job& job = g_.job;
+    const Index lead = place_.first_owner - first_source;
+    if (first_source + kWarpSources <= whole_end_ && lead + kRows * kGroup <= job.lags.end) return;
     const auto clip = [](Index count) {
       return int(lesser<Index>(greater<Index>(count, -99), 99));
     };
     const int owners = clip(job.owners.end - place_.first_owner);
     const int sources = clip(job.sources.end - first_source);
-    const int lead = job.triangle ? clip(place_.first_owner - first_source) : kWarpSources;
+    const int least = job.triangle ? clip(job.lags.begin - lead) : -kWarpSources;
+    const int end = clip(job.lags.end - lead);
     for_each_entry<kRows>([&](int row, int column, int e) {
       const int owner = row * kGroup + place_.lane / 4 + e / 2 * 8;
       const int source = place_.source_offset(column, e);
-      if (owner >= owners || source >= sources || source >= owner + lead) u[row][column][e] = 0;
+      if (owner >= owners || source >= sources || owner - source < least || owner - source >= end) {
+        u[row][column][e] = 0;
+      }
     });
   }
 
   const G& g_;
   const Place& place_;
   Pipeline<T, Layout> pipeline_;
-  Index whole_end_;  // tiles that end by this source need no mask
+  Index whole_end_;  // tiles that end by this source are masked only by the longest lag
 };
 
 template <class T, class Layout>
@@ -257,9 +255,10 @@ void tile_kernel(STEIN_CONSTANT TileArguments<T, Layout> arguments) {
   const Index block_owner = job.owners.begin + place.owner_block * G::kBlockOwners;
   place.first_owner = block_owner + place.team_warp * G::kRows * kGroup;
 
-  const Index begin = job.sources.begin + place.split * g.split_sources;
-  Index end = lesser(job.sources.end, begin + g.split_sources);
-  if (job.triangle) end = lesser(end, block_owner + G::kBlockOwners);
+  const Index split_begin = job.sources.begin + place.split * g.split_sources;
+  const Range sources = sources_for(job, block_owner, G::kBlockOwners, kBlockSources);
+  const Index begin = greater(sources.begin, split_begin);
+  const Index end = lesser(sources.end, split_begin + g.split_sources);
   if (begin >= end) return;
 
   const int tiles = int(ceil_div(end - begin, kBlockSources));

@@ -1,82 +1,91 @@
-"""The launch layer: gives the compiled kernels their memory, and cuts their work into short launches.
-
-The kernels trust their addresses and sizes. The ops have checked the shapes, and `_address` checks the rest.
-"""
+"""The native backend: each of the twin's methods, as jobs for the compiled kernels."""
 
 import math
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from stein_ext._backends.problem import Problem, Sample, cut, pairs_in
+from stein_ext._backends.launcher import Job, Launcher
+from stein_ext._backends.problem import TRIANGLE, Problem, Pull, RowGradients, Window, cut
 from stein_ext._backends.twin import Twin
 from stein_ext._progress import Progress
 
-# Work is counted in float32 operations. A launch is some tens of milliseconds of it, so that
-# Ctrl-C is seen within a second even on the safe path.
-_CPU_THREAD_WORK = 3e9
-_GPU_WORK = 6e12
-_COLUMN_WORK = {"matvec": 2.0, "count_forms": 2.0, "sign_forms": 0.4}
-# Per launch, to bound the scratch memory. On a GPU, a product's is a multiple of its output.
-_MOST_COLUMNS = 2048
-_MOST_GPU_PRODUCT_COLUMNS = 128
 
-
-@dataclass
-class _Job:
-    consumer: str
-    owners: Sample
-    sources: Sample
-    out: Tensor
-    operand: Tensor | None = None
-    columns: int = 1
-    triangle: bool = False
-    diagonal: Tensor | None = None
-
-    @property
-    def is_forms(self) -> bool:
-        return self.consumer.endswith("forms")
-
-
-class Native:
+class Native(Launcher):
     """The compiled kernels on one device. `Twin` documents the methods."""
 
-    def __init__(self, module: Any, kernels: Any, device: torch.device) -> None:
-        self._module, self._kernels, self._device = module, kernels, device
-        self._on_gpu = kernels.name == "cuda"
-        self._has_stream = device.type == "cuda"  # the tests also run the CUDA kernels on the host
-
-    def row_sums(self, problem: Problem, weights: Tensor | None, progress: Progress) -> tuple[Tensor, Tensor]:
+    def row_sums(
+        self, problem: Problem, weights: Tensor | None, progress: Progress, window: Window = TRIANGLE
+    ) -> tuple[Tensor, Tensor]:
         rows = problem.rows
         lower, diagonal = self._zeros(problem.batch, rows.n), self._zeros(problem.batch, rows.n)
         operand = None if weights is None else weights.to(rows.x.dtype).contiguous()
-        self._run(problem, _Job("row_sums", rows, rows, lower, operand, triangle=True, diagonal=diagonal), progress)
+        self._run(problem, Job("row_sums", rows, rows, lower, operand, window=window, diagonal=diagonal), progress)
         return lower, diagonal
 
-    def forms(self, problem: Problem, multipliers: Tensor, progress: Progress) -> Tensor:
+    def forms(self, problem: Problem, multipliers: Tensor, progress: Progress, window: Window = TRIANGLE) -> Tensor:
         rows, draws = problem.rows, multipliers.shape[1]
         consumer = "sign_forms" if multipliers.dtype == torch.int32 else "count_forms"
         forms = self._zeros(len(rows.x), draws)
         if multipliers.data_ptr() % 4 or not multipliers.is_contiguous():
             multipliers = multipliers.clone(memory_format=torch.contiguous_format)
-        self._run(problem, _Job(consumer, rows, rows, forms, multipliers, draws, triangle=True), progress)
+        self._run(problem, Job(consumer, rows, rows, forms, multipliers, draws, window), progress)
         return forms
 
     def matvec(self, problem: Problem, v: Tensor, progress: Progress) -> Tensor:
         product = self._zeros(len(v), problem.rows.n, v.shape[2])
         operand = v.to(problem.rows.x.dtype).contiguous()
-        self._run(problem, _Job("matvec", problem.rows, problem.columns, product, operand, v.shape[2]), progress)
+        self._run(problem, Job("matvec", problem.rows, problem.columns, product, operand, v.shape[2]), progress)
         return product
 
     def dense(self, problem: Problem, separate: bool, progress: Progress) -> Tensor:
         shape = (problem.batch, *([5] if separate else []), problem.rows.n, problem.columns.n)
         matrix = self._output(problem.rows.x.dtype, shape)
         # Owners lie along the vector lanes, so they are the matrix's columns.
-        self._run(problem, _Job("terms" if separate else "gram", problem.columns, problem.rows, matrix), progress)
+        self._run(problem, Job("terms" if separate else "gram", problem.columns, problem.rows, matrix), progress)
         return matrix
+
+    def witness(self, problem: Problem, progress: Progress) -> Tensor:
+        batch, n, d = problem.rows.x.shape
+        sums = self._zeros(batch, d, n)
+        self._run(problem, Job("witness", problem.rows, problem.columns, sums), progress)
+        return sums.mul_(problem.length).mT
+
+    def pullback(self, problem: Problem, weights: Tensor | None, pull: Pull, progress: Progress) -> RowGradients:
+        (batch, n, d), metric, length = problem.rows.x.shape, problem.metric, problem.length
+        sums = self._zeros(batch, (3 if metric else 2) * d + 3, n)
+        operand = None if weights is None else weights.to(problem.rows.x.dtype).contiguous()
+        self._run(problem, Job("pullback", problem.rows, problem.columns, sums, operand, pull=pull), progress)
+        sums = sums.mT
+        score, x, inner = sums[..., :d], sums[..., d : 2 * d], sums[..., -3 - d : -3]
+        inner.addcmul_(sums[..., -1:] * length, problem.rows.score)
+        if metric:
+            x += metric.apply_in_order(inner)
+        return RowGradients(x.div_(length), score.mul_(length), sums[..., -3], sums[..., -2])
+
+    def thin(self, problem: Problem, m: int, progress: Progress) -> tuple[Tensor, Tensor]:
+        module, context = self._module, self._context()
+        batch, n, d = problem.rows.x.shape
+        indices = torch.zeros(batch, m, dtype=torch.int64, device=self._device)
+        diagonal = self._zeros(batch, n)
+        progress.total += m - 1
+        with self._on_device():
+            job = Job("thinning", problem.rows, problem.rows, indices, diagonal=diagonal)
+            native, memory = self._prepare(problem, job, range(batch), context)
+            indices[:, 0] = diagonal.argmin(1)
+            objective = torch.nn.functional.pad(diagonal, (0, -n % module.OWNER_ALIGNMENT), value=math.inf)
+            del diagonal, job
+            step_work = batch * (n + 10_000) * (100 * d + 400) * (10 if self._on_gpu else 1)  # bound by memory
+            for steps in cut(m, max(1, int(self._launch_work(context.threads) / step_work)), 1):
+                launch = module.Job(
+                    *(module.Consumer.thinning, False, module.Range(0, n), module.PullOptions(*[False] * 4)),
+                    *(module.Range(0, n), module.Range(steps.start, steps.stop), m, objective.shape[1]),
+                    *(self._address(indices), self._address(objective), 0),
+                )
+                self._launch(native, launch, context)
+                progress.advance(len(steps))
+            del memory
+        return indices, objective[:, :n]
 
     def squared_distances(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         if self._on_gpu:
@@ -112,134 +121,3 @@ class Native:
                     self._kernels.rbm_score(job, context)
                     del scratch
         return score
-
-    def _run(self, problem: Problem, job: _Job, progress: Progress) -> None:
-        batch, n, m, d = problem.batch, job.owners.n, job.sources.n, job.owners.x.shape[2]
-        context = self._context()
-        progress.total += batch * pairs_in(range(n), range(m), job.triangle) * job.columns
-        # Small problems go many to a launch, while their workspace stays small.
-        pair_work = self._pair_work(problem, job)
-        work = (n + 128) * (m + 128) * pair_work
-        room = 2 ** (25 if self._on_gpu else 19) // ((max(n, m) + 128) * (d + 4 + self._launch_columns(job) // 8))
-        blocks = self._blocks(job, pair_work, context.threads)
-        with self._on_device():
-            for items in cut(batch, max(1, min(room, int(self._launch_work(context.threads) / work)))):
-                native, memory = self._prepare(problem, job, items, context)
-                self._launch_blocks(native, blocks, job, items, context, progress)
-                del memory
-
-    def _prepare(self, problem: Problem, job: _Job, items: range, context: Any) -> tuple[Any, list[Tensor]]:
-        """The native problem for these items, with its workspaces filled, and the tensors that it points into."""
-        module, kernels, metric, first = self._module, self._kernels, problem.metric, items.start
-        x, d = problem.rows.x, problem.rows.x.shape[2]
-        centre = x.new_empty(len(items), d)
-        owners = self._points(job.owners, first)
-        sources = owners if job.sources is job.owners else self._points(job.sources, first)
-        dense = metric is not None and metric.precision.ndim == 2
-        profile = "imq_half" if problem.profile == "imq" and problem.beta == -0.5 else problem.profile
-        native = module.Problem(
-            *(len(items), d, x.dtype == torch.float64, getattr(module.Profile, profile), problem.beta),
-            *(problem.gain, problem.stretch, self._address(problem.bandwidth, first), self._address(centre)),
-            getattr(module.Metric, "dense" if dense else "diagonal" if metric else "identity"),
-            *((self._address(metric.precision), self._address(metric.whitener)) if metric else (0, 0)),
-            *(module.Points(*owners, self._address(job.diagonal, first), 0), module.Points(*sources, 0, 0)),
-        )
-        memory = [centre]
-        step = self._owner_multiple(self._launch_work(context.threads) / (40 * d * (d if dense else 4) * len(items)))
-        for side, points in (module.Side.owners, native.owners), (module.Side.sources, native.sources):
-            if len(memory) == 2 and job.sources is job.owners and kernels.sides_share_workspace:
-                points.workspace = native.owners.workspace
-                continue
-            workspace, points.workspace = self._allocate(kernels.workspace_bytes(native, side))
-            memory.append(workspace)
-            for part in cut(points.n, step):
-                kernels.prepare(native, side, module.Range(part.start, part.stop), context)
-        return native, memory
-
-    def _points(self, sample: Sample, first: int) -> tuple[int, int, int]:
-        return sample.n, self._address(sample.x, first), self._address(sample.score, first)
-
-    def _launch_blocks(
-        self, native: Any, blocks: list[tuple[range, range]], job: _Job, items: range, context: Any, progress: Progress
-    ) -> None:
-        module, kernels = self._module, self._kernels
-        parts = cut(job.columns, math.ceil(job.columns / math.ceil(job.columns / self._launch_columns(job))))
-        for columns in parts:
-            if job.is_forms:
-                operand = self._address(job.operand, 0, columns.start)
-                out = self._address(job.out, items.start, columns.start)
-            else:
-                corner = (items.start, 0, columns.start) if job.consumer == "matvec" else (items.start,)
-                operand, out = self._address(job.operand, *corner), self._address(job.out, *corner)
-            for owners, sources in blocks:
-                launch = module.Job(
-                    *(getattr(module.Consumer, job.consumer), job.triangle),
-                    *(module.Range(owners.start, owners.stop), module.Range(sources.start, sources.stop)),
-                    *(len(columns), job.columns, operand, out, 0),
-                )
-                scratch, launch.scratch = self._allocate(kernels.scratch_bytes(native, launch, context))
-                kernels.run(native, launch, context)
-                del scratch
-                if self._has_stream:
-                    # Queued launches could be neither counted nor stopped.
-                    torch.cuda.current_stream().synchronize()
-                progress.advance(len(items) * pairs_in(owners, sources, job.triangle) * len(columns))
-
-    def _blocks(self, job: _Job, pair_work: float, threads: int) -> list[tuple[range, range]]:
-        """Ranges of owners and sources. Only the latter fix the order of the sums, so they ignore the threads."""
-        width = max(self._module.SOURCE_ALIGNMENT, 2 ** int(math.log2(self._launch_work(2) / pair_work / 4) / 2))
-        height = self._owner_multiple(self._launch_work(threads) / pair_work / min(width, job.sources.n))
-        return [
-            (owners, sources)
-            for sources in cut(job.sources.n, width)
-            for owners in cut(job.owners.n, height, self._owner_multiple(sources.start, 0) if job.triangle else 0)
-        ]
-
-    def _pair_work(self, problem: Problem, job: _Job) -> float:
-        d = problem.rows.x.shape[2]
-        work = 40 * d + 400.0 if job.consumer == "terms" else 6 * d + 60.0
-        work += self._launch_columns(job) * _COLUMN_WORK.get(job.consumer, 0) * (10 if self._on_gpu else 1)
-        return work * (1 if problem.rows.x.dtype == torch.float32 else 8 if self._on_gpu else 2)
-
-    def _launch_columns(self, job: _Job) -> int:
-        narrow = self._on_gpu and job.consumer == "matvec"
-        return min(job.columns, _MOST_COLUMNS, _MOST_GPU_PRODUCT_COLUMNS if narrow else _MOST_COLUMNS)
-
-    def _launch_work(self, threads: int) -> float:
-        return _GPU_WORK if self._on_gpu else _CPU_THREAD_WORK * threads
-
-    def _owner_multiple(self, count: float, least: int = 1) -> int:
-        alignment: int = self._module.OWNER_ALIGNMENT
-        return max(least, int(count) // alignment) * alignment
-
-    def _context(self) -> Any:
-        if self._has_stream:
-            return self._module.Context(1, self._device.index, torch.cuda.current_stream(self._device).cuda_stream)
-        return self._module.Context(torch.get_num_threads(), 0, 0)
-
-    def _on_device(self) -> AbstractContextManager[Any]:
-        return torch.cuda.device(self._device) if self._has_stream else nullcontext()
-
-    def _zeros(self, *shape: int) -> Tensor:
-        return torch.zeros(shape, dtype=torch.float64, device=self._device)
-
-    def _output(self, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-        output = torch.empty(shape, dtype=dtype, device=self._device)
-        if not self._has_stream:
-            self._module.prefer_huge_pages(output.data_ptr(), output.nbytes)
-        return output
-
-    def _allocate(self, size: int) -> tuple[Tensor, int]:
-        """Torch aligns to at least 64 bytes, which the kernels rely on."""
-        memory = torch.empty(max(size, 1), dtype=torch.uint8, device=self._device)
-        return memory, memory.data_ptr()
-
-    def _address(self, tensor: Tensor | None, *index: int) -> int:
-        if tensor is None:
-            return 0
-        if tensor.device != self._device or not tensor.is_contiguous():
-            raise ValueError(f"the native kernels need contiguous tensors on {self._device}")
-        if not any(index):
-            return tensor.data_ptr()
-        offset = sum(i * math.prod(tensor.shape[axis + 1 :]) for axis, i in enumerate(index))
-        return tensor.data_ptr() + offset * tensor.element_size()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 WORD_ROWS = 32  # rows per word of bootstrap multipliers
+ROW_ALIGNMENT = 768  # a window's first row is a multiple of this, and so of every engine's tile
 PROFILES = ("rbf", "imq", "matern52")
 
 # Within these, the squares of all lengths that matter are ordinary float64 numbers.
@@ -39,6 +40,12 @@ class Metric(NamedTuple):
 
     def apply(self, matrix: Tensor, rows: Tensor) -> Tensor:
         return rows * matrix if matrix.ndim == 1 else rows @ matrix.T
+
+    def apply_in_order(self, rows: Tensor) -> Tensor:
+        """The precision times each row. By einsum on a CPU, since BLAS's bits change with the thread count."""
+        if self.precision.ndim == 1 or not rows.is_cpu:
+            return self.apply(self.precision, rows)
+        return torch.from_numpy(np.einsum("...k,ak->...a", rows.numpy(), self.precision.numpy()))
 
 
 def factorise(preconditioner: Tensor, device: torch.device | str = "cpu") -> Metric:
@@ -92,6 +99,9 @@ class Sample(NamedTuple):
     def n(self) -> int:
         return self.x.shape[1]
 
+    def part(self, rows: slice) -> "Sample":
+        return Sample(self.x[:, rows].contiguous(), self.score[:, rows].contiguous())
+
 
 @dataclass
 class Problem:
@@ -113,6 +123,14 @@ class Problem:
     def batch(self) -> int:
         return self.bandwidth.shape[0]
 
+    @property
+    def length(self) -> Tensor:
+        """(batch, 1, 1): the distance at which r = 1."""
+        return (self.bandwidth * self.stretch)[:, None, None]
+
+    def block(self, rows: slice, columns: slice) -> "Problem":
+        return replace(self, rows=self.rows.part(rows), columns=self.columns.part(columns))
+
     def widened(self) -> "Problem":
         rows = Sample(self.rows.x.double(), self.rows.score.double())
         columns = rows if self.columns is self.rows else Sample(self.columns.x.double(), self.columns.score.double())
@@ -127,13 +145,48 @@ class Problem:
         return replace(self, rows=rows, columns=columns, bandwidth=self.bandwidth[part])
 
 
-def pairs_in(rows: range, columns: range, triangle: bool) -> int:
-    """How many pairs a block holds; in a triangle, those with column < row."""
-    if not triangle:
+class Window(NamedTuple):
+    """A part of the strictly lower triangle: rows from `first_row`, columns before `columns`, and
+    row - column from `least_lag` to `most_lag`."""
+
+    first_row: int = 0
+    columns: int = 2**40
+    least_lag: int = 1
+    most_lag: int = 2**40
+
+
+TRIANGLE = Window()
+
+
+class Pull(NamedTuple):
+    """Which u to differentiate. It is the inner product of its two points' functions s k(x, ·) + ∇ₓk(x, ·),
+    and either may go without its gradient."""
+
+    off_diagonal: bool = False
+    row_gradient: bool = True
+    column_gradient: bool = True
+
+
+class RowGradients(NamedTuple):
+    """Weighted sums over each row, in float64: of ∂u/∂x, of ∂u/∂s, of u and of h ∂u/∂h."""
+
+    x: Tensor
+    score: Tensor
+    value: Tensor
+    bandwidth: Tensor
+
+
+def pairs_in(rows: range, columns: range, window: Window | None) -> int:
+    """How many pairs a block holds within the window's lags."""
+    if window is None:
         return len(rows) * len(columns)
 
-    from_first = _pairs_among(rows.stop - columns.start) - _pairs_among(rows.start - columns.start)
-    return from_first - _pairs_among(rows.stop - columns.stop) + _pairs_among(rows.start - columns.stop)
+    def beyond(lag: int) -> int:
+        first, stop = rows.start - lag, rows.stop - lag
+        from_first = _pairs_among(stop - columns.start) - _pairs_among(first - columns.start)
+        return from_first - _pairs_among(stop - columns.stop) + _pairs_among(first - columns.stop)
+
+    return beyond(window.least_lag - 1) - (beyond(window.most_lag) if window.most_lag < rows.stop else 0)
 
 
 def _pairs_among(n: int) -> int:

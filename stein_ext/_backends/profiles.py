@@ -23,3 +23,10 @@ def derivatives(profile: str, beta: float, r: Tensor) -> Derivatives:
     z = (5 * r).sqrt()
     decay = (-z).exp()
     return Derivatives((1 + z + 5 / 3 * r) * decay, 5 / 3 * (1 + z) * decay, -25 / 3 * decay)
+
+
+def twist(profile: str, beta: float, r: Tensor) -> Tensor | float:
+    """2φ‴ / φ″. Matérn's is infinite at 0, where it only ever multiplies a squared distance."""
+    if profile == "rbf":
+        return -1.0
+    return (2 * beta - 4) / (1 + r) if profile == "imq" else -5 * (5 * r).clamp(min=1e-36).rsqrt()

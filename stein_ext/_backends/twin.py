@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from stein_ext._backends.problem import WORD_ROWS, Problem, Sample, cut, pairs_in, robust_centre
+from stein_ext._backends import direct
+from stein_ext._backends.problem import TRIANGLE, WORD_ROWS, Problem, Sample, Window, cut, pairs_in, robust_centre
 from stein_ext._backends.profiles import derivatives
 from stein_ext._progress import Progress
 
@@ -97,61 +98,76 @@ def _values(problem: Problem, sums: _PairSums, length: Tensor, separate: bool) -
     return torch.stack([problem.gain * phi.value, *(amplitude * summand for summand in summands)], 1)
 
 
-def _length(problem: Problem) -> Tensor:
-    return (problem.bandwidth * problem.stretch)[:, None, None]
-
-
-def _tiles(problem: Problem, progress: Progress, *, triangle: bool = False, separate: bool = False) -> Iterator[_Tile]:
-    """All tiles of u; for a triangle, those of its strictly lower part."""
+def _tiles(
+    problem: Problem, progress: Progress, window: Window | None = None, *, separate: bool = False
+) -> Iterator[_Tile]:
+    """All tiles of u; with a window, those that meet it, zero outside it."""
     batch, n, m = problem.batch, problem.rows.n, problem.columns.n
     side = 2048 if problem.rows.x.is_cuda else 256
-    progress.total += batch * pairs_in(range(n), range(m), triangle)
+    first_row, m = (window.first_row, min(m, window.columns)) if window else (0, m)
+    progress.total += batch * pairs_in(range(first_row, n), range(m), window)
     for items in cut(batch, max(1, side * side // (min(n, side) * min(m, side)))):
         part = problem.items(items.start, len(items))
-        centre, length = robust_centre(part.rows.x)[:, None].double(), _length(part)
-        for rows in cut(n, side):
+        centre, length = robust_centre(part.rows.x)[:, None].double(), part.length
+        for rows in cut(n, side, first_row):
             i = slice(rows.start, rows.stop)
             x = _unit(part, part.rows, i, centre, length)
-            for columns in cut(rows.stop if triangle else m, side):
+            first = max(0, rows.start - window.most_lag) // side * side if window else 0
+            for columns in cut(min(m, rows.stop - window.least_lag) if window else m, side, first):
                 j = slice(columns.start, columns.stop)
                 y = _unit(part, part.columns, j, centre, length)
                 u = _values(part, _pair_sums(part, x, y, length), length, separate)
-                yield _Tile(slice(items.start, items.stop), i, j, u.tril(-1) if triangle and i == j else u)
-                progress.advance(len(items) * pairs_in(rows, columns, triangle))
+                if window and pairs_in(rows, columns, window) < len(rows) * len(columns):
+                    lead = rows.start - columns.start
+                    u = u.tril(lead - window.least_lag).triu(max(-side, lead - window.most_lag))
+                yield _Tile(slice(items.start, items.stop), i, j, u)
+                progress.advance(len(items) * pairs_in(rows, columns, window))
 
 
-def _unpack(multipliers: Tensor, rows: slice, draws: slice) -> Tensor:
+def unpack(multipliers: Tensor, n: int, dtype: torch.dtype) -> Tensor:
+    """`(n, draws)` from either packed form."""
+    if multipliers.dtype == torch.int8:
+        return multipliers.mT.flatten(0, 1)[:n].to(dtype)
+    places = torch.arange(WORD_ROWS, dtype=torch.int32, device=multipliers.device)[:, None]
+    return (multipliers[:, None] >> places).bitwise_and_(1).flatten(0, 1)[:n].to(dtype).mul_(-2).add_(1)
+
+
+def _multipliers_of(multipliers: Tensor, rows: slice, draws: slice) -> Tensor:
     words = multipliers[rows.start // WORD_ROWS : -(-rows.stop // WORD_ROWS), draws]
-    if multipliers.dtype == torch.int32:
-        words = 1 - 2 * (words[..., None] >> torch.arange(WORD_ROWS, device=words.device, dtype=torch.int32) & 1)
-    return words.mT.flatten(0, 1)[: rows.stop - rows.start].double()
+    return unpack(words, rows.stop - rows.start, torch.float64)
 
 
 class Twin:
     """The reference for each kernel. Sums come back in float64."""
 
-    def row_sums(self, problem: Problem, weights: Tensor | None, progress: Progress) -> tuple[Tensor, Tensor]:
+    witness = staticmethod(direct.witness)
+    pullback = staticmethod(direct.pullback)
+    thin = staticmethod(direct.thin)
+
+    def row_sums(
+        self, problem: Problem, weights: Tensor | None, progress: Progress, window: Window = TRIANGLE
+    ) -> tuple[Tensor, Tensor]:
         """Σ_{j<i} wⱼuᵢⱼ and uᵢᵢ, each (batch, n)."""
         lower = problem.bandwidth.new_zeros(problem.rows.x.shape[:2])
-        for items, rows, columns, u in _tiles(problem, progress, triangle=True):
+        for items, rows, columns, u in _tiles(problem, progress, window):
             lower[items, rows] += u.sum(-1) if weights is None else _dot(u, weights[items, None, columns])
-        length = _length(problem)
+        length = problem.length
         s, zero = problem.rows.score * length, torch.zeros_like(length)
         diagonal = _values(problem, _PairSums(zero, zero, _dot(s, s)[..., None], zero, zero), length, False)
         return lower, diagonal[..., 0]
 
-    def forms(self, problem: Problem, multipliers: Tensor, progress: Progress) -> Tensor:
+    def forms(self, problem: Problem, multipliers: Tensor, progress: Progress, window: Window = TRIANGLE) -> Tensor:
         """Σ_{j<i} wᵢwⱼuᵢⱼ for each draw w, as (batch, draws)."""
         forms = problem.bandwidth.new_zeros(problem.batch, multipliers.shape[1])
-        for items, rows, columns, u in _tiles(problem, progress, triangle=True):
+        for items, rows, columns, u in _tiles(problem, progress, window):
             # On this grid, fine enough to lose under 2^-36 of the tile's sum, every partial sum is exact.
             # So equal draws tie, in whatever order the matrix product adds.
             grid = 2 ** (u.abs().sum((1, 2), keepdim=True).clamp_(min=1e-280).log2().ceil() - 52)
             u = (u / grid).round_() * grid
             for part in cut(multipliers.shape[1], 1024):
                 draws = slice(part.start, part.stop)
-                products = u @ _unpack(multipliers, columns, draws)
-                forms[items, draws] += products.mul_(_unpack(multipliers, rows, draws)).sum(1)
+                products = u @ _multipliers_of(multipliers, columns, draws)
+                forms[items, draws] += products.mul_(_multipliers_of(multipliers, rows, draws)).sum(1)
         return forms
 
     def matvec(self, problem: Problem, v: Tensor, progress: Progress) -> Tensor:

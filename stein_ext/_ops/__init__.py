@@ -2,8 +2,9 @@
 
 from stein_ext._ops.matrices import stein_gram, stein_matvec, stein_terms
 from stein_ext._ops.median import median_bandwidth
+from stein_ext._ops.particles import thin, witness
 from stein_ext._ops.rbm import rbm_score
-from stein_ext._ops.sums import cumulative_ksd, discrepancy, quadratic_forms
+from stein_ext._ops.sums import cumulative_ksd, discrepancy, quadratic_forms, row_sums
 
 __all__ = [
     "cumulative_ksd",
@@ -11,7 +12,10 @@ __all__ = [
     "median_bandwidth",
     "quadratic_forms",
     "rbm_score",
+    "row_sums",
     "stein_gram",
     "stein_matvec",
     "stein_terms",
+    "thin",
+    "witness",
 ]

@@ -3,6 +3,8 @@
 import math
 import os
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +22,7 @@ def is_finite(tensor: Tensor) -> bool:
     return math.isfinite(total.item()) or all(math.isfinite(end.item()) for end in tensor.aminmax())
 
 
-def check_finite(tensor: Tensor, name: str) -> None:
+def check_finite(tensor: Tensor, name: str, first_row: int = 0) -> None:
     """`tensor` is (batch, rows, ...)."""
     if is_finite(tensor):
         return
@@ -28,7 +30,7 @@ def check_finite(tensor: Tensor, name: str) -> None:
     item, row = divmod(int(bad.flatten().byte().argmax()), tensor.shape[1])
     kind = "a NaN" if tensor[item, row].isnan().any() else "an infinite value"
     where = f" of problem {item}" if len(tensor) > 1 else ""
-    raise ValueError(f"{name} must be finite, but has {kind} in row {row}{where}")
+    raise ValueError(f"{name} must be finite, but has {kind} in row {first_row + row}{where}")
 
 
 def check_tensor(tensor: Tensor, name: str, shape: tuple[int | str, ...], like: Tensor | None = None) -> None:
@@ -116,6 +118,15 @@ def make_problem(
     return Problem(rows, columns, bandwidth, profile, beta, c ** (2 * beta), stretch, metric)
 
 
+def make_witness_problem(x: Tensor, score: Tensor, at: Tensor, *kernel: Any) -> Problem:
+    """The rows are the points `at`, with a stand-in for the scores that they lack."""
+    problem = make_problem(x, score, None, None, *kernel)
+    check_tensor(at, "at", (len(x), "m", x.shape[2]), x)
+    check_finite(at, "at")
+    at = at.contiguous()
+    return replace(problem, rows=Sample(at, at))
+
+
 def without_overflow(compute: Callable[[Problem], Tensor], problem: Problem, dtype: torch.dtype) -> Tensor:
     """The result as `dtype`. Float32 tiles can overflow where the result does not, so float64 gets a try."""
     result = compute(problem)
@@ -125,5 +136,15 @@ def without_overflow(compute: Callable[[Problem], Tensor], problem: Problem, dty
     if problem.rows.x.dtype == torch.float32:
         del result
         return without_overflow(compute, problem.widened(), dtype)
+    raise _overflow(dtype)
+
+
+def narrowed(values: Tensor, dtype: torch.dtype) -> Tensor:
+    if not is_finite(values := values.to(dtype)):
+        raise _overflow(dtype)
+    return values
+
+
+def _overflow(dtype: torch.dtype) -> ResultOverflowError:
     advice = "pass float64, or rescale" if dtype == torch.float32 else "rescale"
-    raise ResultOverflowError(f"the result overflows {dtype}: {advice} the points and scores")
+    return ResultOverflowError(f"the result overflows {dtype}: {advice} the points and scores")

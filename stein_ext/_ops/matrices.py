@@ -8,16 +8,14 @@ from torch import Tensor
 from stein_ext._backends import select
 from stein_ext._backends.problem import Problem
 from stein_ext._ops.checks import check_finite, check_fits, check_tensor, make_problem, without_overflow
-from stein_ext._ops.library import KERNEL, OPTIONS, Op, define
+from stein_ext._ops.gradients import gram_gradients, matvec_gradients
+from stein_ext._ops.library import OPTIONS, SAMPLES, Op, define
 from stein_ext._progress import Progress
-
-_SAMPLES = f"Tensor x, Tensor score, Tensor? y, Tensor? score_y, {KERNEL}"
 
 
 def _split(arguments: tuple[Any, ...]) -> tuple[Problem, str, bool | None]:
-    """The problem, the backend and the progress option. Torch leaves out trailing defaults."""
-    backend, progress = arguments[9:] + ("auto", None)[len(arguments) - 9 :]
-    return make_problem(*arguments[:9]), backend, progress
+    """The problem, the backend and the progress option."""
+    return make_problem(*arguments[:9]), arguments[9], arguments[10]
 
 
 def _define_dense(name: str, layers: tuple[int, ...]) -> Op:
@@ -38,7 +36,9 @@ def _define_dense(name: str, layers: tuple[int, ...]) -> Op:
 
         return without_overflow(compute, problem, x.dtype)
 
-    return define(f"{name}({_SAMPLES}, {OPTIONS})", fake=fake)(implementation)
+    return define(f"{name}({SAMPLES}, {OPTIONS})", fake=fake, backward=None if layers else gram_gradients)(
+        implementation
+    )
 
 
 stein_gram = _define_dense("stein_gram", ())  # (batch, n, m)
@@ -46,8 +46,9 @@ stein_terms = _define_dense("stein_terms", (5,))  # (batch, 5, n, m)
 
 
 @define(
-    f"stein_matvec(Tensor v, {_SAMPLES}, {OPTIONS})",
+    f"stein_matvec(Tensor v, {SAMPLES}, {OPTIONS})",
     fake=lambda v, x, *_: x.new_empty(*x.shape[:2], v.shape[2]),
+    backward=matvec_gradients,
 )
 def stein_matvec(v: Tensor, *arguments: Any) -> Tensor:
     """(batch, n, b): U v, for v of (batch, m, b)."""

@@ -35,7 +35,7 @@ def _whitened(rows: Tensor, metric: Metric) -> Tensor:
     "median_bandwidth(Tensor x, Tensor? preconditioner, int max_points, str backend='auto')",
     fake=lambda x, *_: x.new_empty(x.shape[0]),
 )
-def median_bandwidth(x: Tensor, preconditioner: Tensor | None, max_points: int, backend: str = "auto") -> Tensor:
+def median_bandwidth(x: Tensor, preconditioner: Tensor | None, max_points: int, backend: str) -> Tensor:
     """(batch,): the median distance among evenly spaced rows."""
     check_tensor(x, "x", ("batch", "n", "d"))
     check_finite(x, "x")

@@ -6,19 +6,19 @@ from torch import Tensor
 
 from stein_ext._backends import select
 from stein_ext._ops.checks import check_tensor
-from stein_ext._ops.library import define
+from stein_ext._ops.library import Gradients, define
 
 
 def _backward(
-    upstream: Tensor, x: Tensor, B: Tensor, b: Tensor, c: Tensor, coupling: float, *_: Any
-) -> tuple[Tensor, ...]:
+    wanted: set[str], upstream: Tensor, x: Tensor, B: Tensor, b: Tensor, c: Tensor, coupling: float, *_: Any
+) -> Gradients:
     """In differentiable float64 operations, so that higher derivatives are right, whatever TF32 or autocast say."""
     pull, points, weight = upstream.double(), x.double(), coupling * B.double()
     hidden = (points @ weight + c[:, None]).tanh()
     to_inputs = (pull @ weight) * (1 - hidden * hidden)
     to_weight = coupling * (pull.mT @ hidden + points.mT @ to_inputs)
     gradients = to_inputs @ weight.mT - pull, to_weight, pull.sum(1), to_inputs.sum(1)
-    return tuple(gradient.to(x.dtype) for gradient in gradients)
+    return {name: gradient.to(x.dtype) for name, gradient in zip("xBbc", gradients, strict=True)}
 
 
 @define(
@@ -26,7 +26,7 @@ def _backward(
     fake=lambda x, *_: x.new_empty(x.shape),
     backward=_backward,
 )
-def rbm_score(x: Tensor, B: Tensor, b: Tensor, c: Tensor, coupling: float, backend: str = "auto") -> Tensor:
+def rbm_score(x: Tensor, B: Tensor, b: Tensor, c: Tensor, coupling: float, backend: str) -> Tensor:
     """(batch, n, d): b - x + κB tanh(κBᵀx + c). Like any torch layer, it passes a NaN on."""
     check_tensor(x, "x", ("batch", "n", "d"))
     check_tensor(B, "B", (len(x), x.shape[2], "hidden"), x)

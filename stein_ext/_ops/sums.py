@@ -7,38 +7,18 @@ import torch
 from torch import Tensor
 
 from stein_ext._backends import select
-from stein_ext._backends.problem import WORD_ROWS, Problem
-from stein_ext._ops.checks import check_device, check_finite, check_tensor, make_problem, without_overflow
+from stein_ext._backends.problem import ROW_ALIGNMENT, TRIANGLE, WORD_ROWS, Problem, Window
+from stein_ext._ops.checks import check_device, make_problem, without_overflow
+from stein_ext._ops.gradients import discrepancy_gradients
 from stein_ext._ops.library import KERNEL, OPTIONS, define
+from stein_ext._ops.weights import Weighting, check_weights, running_total, total
 from stein_ext._progress import Progress
-
-
-def _total(values: Tensor) -> np.ndarray:
-    """Sums over the last dimension. On a CPU, torch's own change bits with the thread count."""
-    return values.numpy().sum(-1) if values.is_cpu else values.sum(-1).cpu().numpy()
-
-
-def _running_total(values: Tensor) -> Tensor:
-    """On a GPU, torch's cumsum changes bits from run to run."""
-    return values.cpu().cumsum(-1).to(values.device)
-
-
-def _relative_weights(weights: Tensor, x: Tensor) -> Tensor:
-    """The weights over their largest, in float64."""
-    check_tensor(weights, "weights", tuple(x.shape[:2]))
-    check_device(weights, "weights", x)
-    check_finite(weights, "weights")
-    if weights.min() < 0:
-        raise ValueError(f"weights must not be negative, but row {int((weights < 0).nonzero()[0, 1])} is")
-    largest = weights.amax(1, keepdim=True).double()
-    if largest.min() == 0:
-        raise ValueError("weights must not all be zero")
-    return weights / largest
 
 
 @define(
     f"discrepancy(Tensor x, Tensor score, Tensor? weights, {KERNEL}, str statistic, {OPTIONS})",
     fake=lambda x, *_: x.new_empty(x.shape[0]),
+    backward=discrepancy_gradients,
 )
 def discrepancy(
     x: Tensor,
@@ -50,25 +30,13 @@ def discrepancy(
     c: float,
     beta: float,
     statistic: str,
-    backend: str = "auto",
-    progress: bool | None = None,
+    backend: str,
+    progress: bool | None,
 ) -> Tensor:
     """(batch,): the U-statistic ('u'), the V-statistic ('v') or its square root ('root')."""
-    if statistic not in ("u", "v", "root"):
-        raise ValueError(f"statistic must be one of 'u', 'v', 'root', not {statistic!r}")
     problem = make_problem(x, score, None, None, bandwidth, preconditioner, profile, c, beta)
-    n, unbiased = problem.rows.n, statistic == "u"
-    if unbiased and n < 2:
-        raise ValueError("the U-statistic needs at least 2 points, but x has 1; use statistic='v'")
-    mass: Any = n * (n - 1) if unbiased else n * n
-    if weights is not None:
-        weights = _relative_weights(weights, x)
-        # Term by term, since (Σw)² - Σw² cancels when one weight dominates.
-        mass = 2 * _total(weights[:, 1:] * _running_total(weights)[:, :-1]) if unbiased else _total(weights) ** 2
-        if mass.min() == 0:
-            raise ValueError("the U-statistic needs at least 2 points with positive weights")
-        if mass.min() < 1e-6:
-            problem = problem.widened()  # the sum rests on weights that could underflow in float32
+    weights, mass, is_delicate = Weighting.of(weights, x, statistic)
+    problem, unbiased = problem.widened() if is_delicate else problem, statistic == "u"
     kernels = select(backend, x.device)
 
     def compute(problem: Problem) -> Tensor:
@@ -77,7 +45,7 @@ def discrepancy(
         if not unbiased:
             lower.add_(diagonal if weights is None else diagonal * weights, alpha=0.5)
         with np.errstate(over="ignore", invalid="ignore"):
-            value = _total(lower if weights is None else lower * weights) / (mass / 2)
+            value = total(lower if weights is None else lower * weights) / (mass / 2)
             if not unbiased:
                 value = _non_negative(value)
             return torch.from_numpy(np.sqrt(value) if statistic == "root" else value)
@@ -100,8 +68,8 @@ def cumulative_ksd(
     profile: str,
     c: float,
     beta: float,
-    backend: str = "auto",
-    progress: bool | None = None,
+    backend: str,
+    progress: bool | None,
 ) -> Tensor:
     """(batch, n): the KSD of each prefix."""
     problem = make_problem(x, score, None, None, bandwidth, preconditioner, profile, c, beta)
@@ -110,7 +78,7 @@ def cumulative_ksd(
     def compute(problem: Problem) -> Tensor:
         with Progress("cumulative KSD", progress) as bar:
             lower, diagonal = kernels.row_sums(problem, None, bar)
-        return _non_negative(_running_total(2 * lower + diagonal)).sqrt_() / torch.arange(
+        return _non_negative(running_total(2 * lower + diagonal)).sqrt_() / torch.arange(
             1, x.shape[1] + 1, device=x.device
         )
 
@@ -118,7 +86,7 @@ def cumulative_ksd(
 
 
 @define(
-    f"quadratic_forms(Tensor multipliers, Tensor x, Tensor score, {KERNEL}, {OPTIONS})",
+    f"quadratic_forms(Tensor multipliers, Tensor x, Tensor score, {KERNEL}, {OPTIONS}, int[]? window=None)",
     fake=lambda multipliers, x, *_: x.new_empty(x.shape[0], multipliers.shape[1], dtype=torch.float64),
 )
 def quadratic_forms(
@@ -130,8 +98,9 @@ def quadratic_forms(
     profile: str,
     c: float,
     beta: float,
-    backend: str = "auto",
-    progress: bool | None = None,
+    backend: str,
+    progress: bool | None,
+    window: list[int] | None,
 ) -> Tensor:
     """(batch, draws), float64: Σ_{i≠j} wᵢwⱼuᵢⱼ for each draw w, packed as `_multipliers` describes."""
     problem = make_problem(x, score, None, None, bandwidth, preconditioner, profile, c, beta)
@@ -147,6 +116,37 @@ def quadratic_forms(
 
     def compute(problem: Problem) -> Tensor:
         with Progress("bootstrap", progress) as bar:
-            return 2 * kernels.forms(problem, multipliers, bar)
+            return 2 * kernels.forms(problem, multipliers, bar, _as_window(window))
 
     return without_overflow(compute, problem, torch.float64)
+
+
+@define(
+    f"row_sums(Tensor x, Tensor score, Tensor? weights, {KERNEL}, {OPTIONS}, int[]? window=None)",
+    fake=lambda x, *_: x.new_empty(x.shape[0], 2, x.shape[1], dtype=torch.float64),
+)
+def row_sums(x: Tensor, score: Tensor, weights: Tensor | None, *arguments: Any) -> Tensor:
+    """(batch, 2, n), float64: Σ_{j<i} wⱼuᵢⱼ, and uᵢᵢ."""
+    *kernel, backend, progress, window = arguments
+    problem = make_problem(x, score, None, None, *kernel)
+    if weights is not None:
+        check_weights(weights, x)
+        problem = problem if ((weights > 1e-9) | (weights == 0)).all() else problem.widened()
+    kernels = select(backend, x.device)
+
+    def compute(problem: Problem) -> Tensor:
+        with Progress("KSD", progress) as bar:
+            return torch.stack(kernels.row_sums(problem, weights, bar, _as_window(window)), 1)
+
+    return without_overflow(compute, problem, torch.float64)
+
+
+def _as_window(numbers: list[int] | None) -> Window:
+    if numbers is None:
+        return TRIANGLE
+    if len(numbers) != 4 or not all(0 <= number <= TRIANGLE.most_lag for number in numbers):
+        raise ValueError(f"window must be four integers from 0 to 2^40, not {numbers}")
+    window = Window(*numbers)
+    if window.first_row % ROW_ALIGNMENT or not 1 <= window.least_lag <= window.most_lag or window.columns < 1:
+        raise ValueError(f"window must start at a multiple of {ROW_ALIGNMENT} and have positive lags, not {window}")
+    return window

@@ -1,12 +1,37 @@
 """Runs the study, or what is left of it, and writes its results."""
 
 import importlib.util
+import multiprocessing
+import signal
 import sys
+from collections.abc import Generator
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 
+import torch
 from tqdm import tqdm
 
+from stein_ext._files import write_whole
 from stein_ext.study import files, report, trials
+
+_MOST_WORKERS = 8  # each holds its own copy of torch
+
+
+def _start_worker() -> None:
+    torch.set_num_threads(1)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops them
+
+
+def _run(batches: list[trials.Batch], seed: int) -> Generator[dict[str, list[float]], None, None]:
+    """A batch's operations are too small for threads to share, so each thread becomes a process."""
+    run = partial(trials.run, seed=seed)
+    workers = min(torch.get_num_threads(), len(batches), _MOST_WORKERS)
+    if workers <= 1:
+        yield from map(run, batches)
+        return
+    with multiprocessing.get_context("spawn").Pool(workers, _start_worker) as pool:
+        yield from pool.imap(run, batches)
 
 
 def reproduce(folder: Path, trials_per_cell: int, seed: int) -> None:
@@ -18,17 +43,18 @@ def reproduce(folder: Path, trials_per_cell: int, seed: int) -> None:
         print(f"Resuming from {progress_file}: {len(left)} of {len(batches)} batches are left.", file=sys.stderr)
     try:
         done = len(batches) - len(left)
-        for batch in tqdm(left, "RBM study", len(batches), unit="batch", initial=done, disable=None):
-            outcomes[batch.key] = trials.run(batch, seed)
-            files.save_progress(progress_file, seed, outcomes)
+        with closing(_run(left, seed)) as results:
+            for batch in tqdm(left, "RBM study", len(batches), unit="batch", initial=done, disable=None):
+                outcomes[batch.key] = next(results)
+                files.save_progress(progress_file, seed, outcomes)
     except KeyboardInterrupt:
         print("Interrupted. The same command resumes the study.", file=sys.stderr)
         raise
     rows = report.rates(batches, outcomes)
-    files.write_whole(folder / "rates.csv", report.as_csv(rows))
+    write_whole(folder / "rates.csv", report.as_csv(rows))
     print(f"{report.as_table(rows)}\n\nWrote {folder / 'rates.csv'}")
     if importlib.util.find_spec("matplotlib") is None:
         print("The figure needs matplotlib: install it, and the same command draws it at once.", file=sys.stderr)
         return
-    files.write_whole(folder / "rates.png", report.as_png(rows))
+    write_whole(folder / "rates.png", report.as_png(rows))
     print(f"Wrote {folder / 'rates.png'}")

@@ -1,18 +1,13 @@
-"""The study's saved progress, and writing a file whole or not at all."""
+"""The study's saved progress."""
 
 import json
 from pathlib import Path
 
+from stein_ext._files import write_whole
 from stein_ext.study.trials import Batch
 
 Outcomes = dict[str, dict[str, list[float]]]  # p-values, by the batch's key and then the test
 _FORMAT = 1
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    partial = path.with_name(f"{path.name}.partial")
-    partial.write_bytes(content)
-    partial.replace(path)
 
 
 def save_progress(path: Path, seed: int, outcomes: Outcomes) -> None:

@@ -20,7 +20,7 @@ PENALTIES = (0.1, 1.0, 10.0)
 POSTER_SPLIT = (0.8, 0.1, 0.1)
 ALPHAS = {"poster": 0.1, "published": 0.05}
 _SIZES = ((50, 40), (100, 80), (200, 100))
-_SWEEPS = 200  # the level is already right at 100
+_SWEEPS = 100  # enough for the right level; the original has 2,000
 _TRIALS_AT_ONCE = 10  # enough to amortise Python, and few enough to stay in cache
 
 

@@ -1,0 +1,129 @@
+"""The part of the torch backend that subtracts the points as given: the twin of csrc/common/pullback.h."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stein_ext._backends.problem import Problem, Pull, RowGradients, Sample, cut
+from stein_ext._backends.profiles import Derivatives, derivatives, twist
+from stein_ext._progress import Progress
+
+
+class Pairs(NamedTuple):
+    """At unit bandwidth: m = precision (x - y), the two scores, r and the profile. Scalars keep a last axis of 1."""
+
+    m: Tensor
+    s: Tensor
+    t: Tensor
+    r: Tensor
+    phi: Derivatives
+
+    @classmethod
+    def of(cls, problem: Problem, first: Sample, second: Sample) -> "Pairs":
+        """The two samples broadcast against each other."""
+        length = problem.length.view(-1, *[1] * (first.x.ndim - 1))
+        delta = (first.x.double() - second.x) / length
+        m = _precision(problem, delta)
+        r = _dot(delta, m).clamp(min=0)
+        return cls(m, first.score * length, second.score * length, r, derivatives(problem.profile, problem.beta, r))
+
+    def witness(self) -> Tensor:
+        return self.phi.value * self.t + self.phi.slope * self.m
+
+
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    return (a * b).sum(-1, keepdim=True)
+
+
+def _precision(problem: Problem, rows: Tensor) -> Tensor:
+    return problem.metric.apply(problem.metric.precision, rows) if problem.metric else rows
+
+
+def _values_at_once(problem: Problem) -> int:
+    return 2**24 if problem.rows.x.is_cuda else 2**18
+
+
+def _tiles(problem: Problem, progress: Progress) -> Iterator[tuple[slice, slice, slice, Problem, Pairs]]:
+    (batch, n, d), m = problem.rows.x.shape, problem.columns.n
+    side = math.isqrt(_values_at_once(problem) // d) + 1
+    progress.total += batch * n * m
+    for items in cut(batch, max(1, side * side // (min(n, side) * min(m, side)))):
+        part = problem.items(items.start, len(items))
+        for rows in cut(n, side):
+            for columns in cut(m, side):
+                i, j = slice(rows.start, rows.stop), slice(columns.start, columns.stop)
+                first = Sample(*(values[:, i, None] for values in part.rows))
+                second = Sample(*(values[:, None, j] for values in part.columns))
+                yield slice(items.start, items.stop), i, j, part, Pairs.of(part, first, second)
+                progress.advance(len(items) * len(rows) * len(columns))
+
+
+def witness(problem: Problem, progress: Progress) -> Tensor:
+    """Σⱼ [k(yⱼ, x) tⱼ + ∇ k(yⱼ, x)] at each row x, whose own score is ignored."""
+    sums = problem.bandwidth.new_zeros(problem.rows.x.shape)
+    for items, rows, _, _, pairs in _tiles(problem, progress):
+        sums[items, rows] += pairs.witness().sum(2)
+    return sums.mul_(problem.gain / problem.length)
+
+
+def pullback(problem: Problem, weights: Tensor | None, pull: Pull, progress: Progress) -> RowGradients:
+    """The weights are those of the columns, (batch, m), or of the pairs, transposed: (batch, m, n)."""
+    (batch, n, d), (off_diagonal, a, b) = problem.rows.x.shape, pull
+    sums = RowGradients(*(problem.bandwidth.new_zeros(batch, n, size) for size in (d, d, 1, 1)))
+    for items, rows, columns, part, (m, s, t, r, phi) in _tiles(problem, progress):
+        weight = torch.ones_like(r)
+        if weights is not None:
+            block = weights[items, columns]
+            weight *= (block[:, None] if block.ndim == 2 else block[..., rows].mT)[..., None]
+        if off_diagonal and rows == columns:
+            weight.diagonal(0, 1, 2).zero_()
+        value, slope, curvature = (weight * derivative for derivative in phi)
+        scores, lead = _dot(s, t), b * s - a * t
+        cross, bend = _dot(lead, m) + a * b * d, a * b * curvature * _dot(m, m)
+        radial = curvature * cross - slope * scores + bend * twist(problem.profile, problem.beta, r)
+        inner = (slope * lead + 2 * a * b * curvature * m).sum(2)
+        sums.x[items, rows] += (radial * m).sum(2) + _precision(part, inner)
+        sums.score[items, rows] += (value * t + b * slope * m).sum(2)
+        sums.value[items, rows] += (value * scores + slope * cross + bend).sum(2)
+        sums.bandwidth[items, rows] -= (radial * r + 2 * slope * cross + 4 * bend).sum(2)
+    length = problem.length
+    x, score, value, bandwidth = (total.mul_(problem.gain / length**2) for total in sums)
+    return RowGradients(x.div_(length), score.mul_(length), value[..., 0], bandwidth[..., 0])
+
+
+def paired_values(problem: Problem) -> Tensor:
+    """u(xᵢ, yᵢ), as (batch, n). A single column is paired with every row."""
+    batch, n, d = problem.rows.x.shape
+    values = problem.bandwidth.new_empty(batch, n, 1)
+    for part in cut(n, max(1, _values_at_once(problem) // (batch * d))):
+        rows = slice(part.start, part.stop)
+        second = problem.columns.part(rows if problem.columns.n > 1 else slice(1))
+        m, s, t, _, phi = Pairs.of(problem, problem.rows.part(rows), second)
+        values[:, rows] = phi.value * _dot(s, t) + phi.slope * (_dot(s - t, m) + d) + phi.curvature * _dot(m, m)
+    return values.mul_(problem.gain / problem.length**2)[..., 0]
+
+
+def thin(problem: Problem, m: int, progress: Progress) -> tuple[Tensor, Tensor]:
+    """Greedy thinning's (batch, m) indices, and its objective before the last pick."""
+    x = problem.rows.x
+    objective, items = paired_values(problem), torch.arange(len(x), device=x.device)[:, None]
+    # Torch's exp and pow may round equal rows differently, so each row defers to its first copy.
+    first_copies = torch.stack([_first_copies(torch.cat(rows, 1)) for rows in zip(*problem.rows, strict=True)])
+    indices = [first_copies[items, objective.argmin(1, keepdim=True)]]
+    progress.total += m - 1
+    for _ in range(m - 1):
+        chosen = Sample(*(values[items, indices[-1]] for values in problem.rows))
+        objective.add_(paired_values(replace(problem, columns=chosen)), alpha=2)
+        indices.append(first_copies[items, objective.argmin(1, keepdim=True)])
+        progress.advance(1)
+    return torch.cat(indices, 1), objective
+
+
+def _first_copies(rows: Tensor) -> Tensor:
+    _, first, inverse = np.unique(rows.cpu().numpy(), return_index=True, return_inverse=True, axis=0)
+    return torch.from_numpy(first[inverse.ravel()]).to(rows.device)

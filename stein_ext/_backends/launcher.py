@@ -1,0 +1,210 @@
+"""The launch layer: gives the compiled kernels their memory, and cuts their work into short launches.
+
+The kernels trust their addresses and sizes. The ops have checked the shapes, and `_address` checks the rest.
+"""
+
+import math
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stein_ext._backends.problem import TRIANGLE, Problem, Pull, Sample, Window, cut, pairs_in
+from stein_ext._progress import Progress
+
+# Work is counted in float32 operations. A launch is some tens of milliseconds of it, so that
+# Ctrl-C is seen within a second even on the safe path.
+_CPU_THREAD_WORK = 3e9
+_GPU_WORK = 6e12
+_COLUMN_WORK = {"matvec": 2.0, "count_forms": 2.0, "sign_forms": 0.4}
+# Per launch, to bound the scratch memory. On a GPU, a product's is a multiple of its output.
+_MOST_COLUMNS = 2048
+_MOST_GPU_PRODUCT_COLUMNS = 128
+_PLAIN = Pull()
+
+
+@dataclass
+class Job:
+    consumer: str
+    owners: Sample
+    sources: Sample
+    out: Tensor
+    operand: Tensor | None = None
+    columns: int = 1
+    window: Window | None = None  # or else the whole rectangle
+    diagonal: Tensor | None = None
+    pull: Pull = _PLAIN
+
+    @property
+    def with_features(self) -> bool:
+        return self.consumer not in ("terms", "witness", "pullback", "thinning")
+
+    @property
+    def is_forms(self) -> bool:
+        return self.consumer.endswith("forms")
+
+
+class Launcher:
+    def __init__(self, module: Any, kernels: Any, device: torch.device) -> None:
+        self._module, self._kernels, self._device = module, kernels, device
+        self._on_gpu = kernels.name == "cuda"
+        self._has_stream = device.type == "cuda"  # the tests also run the CUDA kernels on the host
+
+    def _run(self, problem: Problem, job: Job, progress: Progress) -> None:
+        batch, n, m, d = problem.batch, job.owners.n, job.sources.n, job.owners.x.shape[2]
+        context = self._context()
+        # Small problems go many to a launch, while their workspace stays small.
+        pair_work = self._pair_work(problem, job)
+        work = (n + 128) * (m + 128) * pair_work
+        room = 2 ** (25 if self._on_gpu else 19) // ((max(n, m) + 128) * (d + 4 + self._launch_columns(job) // 8))
+        blocks = self._blocks(job, pair_work, context.threads)
+        progress.total += batch * job.columns * sum(pairs_in(*block, job.window) for block in blocks)
+        with self._on_device():
+            for items in cut(batch, max(1, min(room, int(self._launch_work(context.threads) / work)))):
+                native, memory = self._prepare(problem, job, items, context)
+                self._launch_blocks(native, blocks, job, items, context, progress)
+                del memory
+
+    def _prepare(self, problem: Problem, job: Job, items: range, context: Any) -> tuple[Any, list[Tensor]]:
+        """The native problem for these items, with its workspaces filled, and the tensors that it points into."""
+        module, kernels, metric, first = self._module, self._kernels, problem.metric, items.start
+        x, d = problem.rows.x, problem.rows.x.shape[2]
+        centre = x.new_empty(len(items), d)
+        owners = self._points(job.owners, first)
+        sources = owners if job.sources is job.owners else self._points(job.sources, first)
+        dense = metric is not None and metric.precision.ndim == 2
+        profile = "imq_half" if problem.profile == "imq" and problem.beta == -0.5 else problem.profile
+        native = module.Problem(
+            *(len(items), d, x.dtype == torch.float64, job.with_features, getattr(module.Profile, profile)),
+            *(
+                problem.beta,
+                problem.gain,
+                problem.stretch,
+                self._address(problem.bandwidth, first),
+                self._address(centre),
+            ),
+            getattr(module.Metric, "dense" if dense else "diagonal" if metric else "identity"),
+            *((self._address(metric.precision), self._address(metric.whitener)) if metric else (0, 0)),
+            *(module.Points(*owners, self._address(job.diagonal, first), 0), module.Points(*sources, 0, 0)),
+        )
+        memory = [centre]
+        step = self._owner_multiple(self._launch_work(context.threads) / (40 * d * (d if dense else 4) * len(items)))
+        for side, points in (module.Side.owners, native.owners), (module.Side.sources, native.sources):
+            if (
+                len(memory) == 2
+                and job.sources is job.owners
+                and (kernels.sides_share_workspace or not job.with_features)
+            ):
+                points.workspace = native.owners.workspace
+                continue
+            workspace, points.workspace = self._allocate(kernels.workspace_bytes(native, side))
+            memory.append(workspace)
+            for part in cut(points.n, step):
+                kernels.prepare(native, side, module.Range(part.start, part.stop), context)
+        return native, memory
+
+    def _points(self, sample: Sample, first: int) -> tuple[int, int, int]:
+        return sample.n, self._address(sample.x, first), self._address(sample.score, first)
+
+    def _launch_blocks(
+        self, native: Any, blocks: list[tuple[range, range]], job: Job, items: range, context: Any, progress: Progress
+    ) -> None:
+        module, window = self._module, job.window or TRIANGLE
+        dense = job.consumer == "pullback" and job.operand is not None and job.operand.ndim == 3
+        pairs = job.window is not None, module.Range(window.least_lag, window.most_lag + 1)
+        options = getattr(module.Consumer, job.consumer), *pairs, module.PullOptions(dense, *job.pull)
+        parts = cut(job.columns, math.ceil(job.columns / math.ceil(job.columns / self._launch_columns(job))))
+        for columns in parts:
+            if job.is_forms:
+                operand = self._address(job.operand, 0, columns.start)
+                out = self._address(job.out, items.start, columns.start)
+            else:
+                corner = (items.start, 0, columns.start) if job.consumer == "matvec" else (items.start,)
+                operand, out = self._address(job.operand, *corner), self._address(job.out, *corner)
+            for owners, sources in blocks:
+                launch = module.Job(
+                    *options,
+                    *(module.Range(owners.start, owners.stop), module.Range(sources.start, sources.stop)),
+                    *(len(columns), job.columns, operand, out, 0),
+                )
+                self._launch(native, launch, context)
+                progress.advance(len(items) * pairs_in(owners, sources, job.window) * len(columns))
+
+    def _launch(self, native: Any, launch: Any, context: Any) -> None:
+        scratch, launch.scratch = self._allocate(self._kernels.scratch_bytes(native, launch, context))
+        self._kernels.run(native, launch, context)
+        del scratch
+        if self._has_stream:
+            # Queued launches could be neither counted nor stopped.
+            torch.cuda.current_stream().synchronize()
+
+    def _blocks(self, job: Job, pair_work: float, threads: int) -> list[tuple[range, range]]:
+        """Ranges of owners and sources. Only the latter fix the order of the sums, so they ignore the threads."""
+        pairs, (n, m), window = self._launch_work(2) / pair_work, (job.owners.n, job.sources.n), job.window
+        width = max(self._module.SOURCE_ALIGNMENT, 2 ** int(math.log2(pairs / 4) / 2))
+        height = self._owner_multiple(self._launch_work(threads) / pair_work / min(width, m))
+        if window is None:
+            return [(owners, sources) for sources in cut(m, width) for owners in cut(n, height)]
+        if window.most_lag < width:  # a narrow band, which one launch can follow for a long way
+            width = max(width, min(2**15, 2 ** int(math.log2(pairs / (window.most_lag + 128)))))
+            height = self._owner_multiple(3 * width)
+        return [
+            (owners, sources)
+            for sources in cut(min(m, window.columns), width)
+            for owners in cut(
+                min(n, sources.stop + window.most_lag),
+                height,
+                max(window.first_row, self._owner_multiple(sources.start, 0)),
+            )
+        ]
+
+    def _pair_work(self, problem: Problem, job: Job) -> float:
+        d = problem.rows.x.shape[2]
+        work = 6 * d + 60.0 if job.with_features else (40 * d + 400.0) * (4 if self._on_gpu else 1)
+        work += self._launch_columns(job) * _COLUMN_WORK.get(job.consumer, 0) * (10 if self._on_gpu else 1)
+        return work * (1 if problem.rows.x.dtype == torch.float32 else 8 if self._on_gpu else 2)
+
+    def _launch_columns(self, job: Job) -> int:
+        narrow = self._on_gpu and job.consumer == "matvec"
+        return min(job.columns, _MOST_COLUMNS, _MOST_GPU_PRODUCT_COLUMNS if narrow else _MOST_COLUMNS)
+
+    def _launch_work(self, threads: int) -> float:
+        return _GPU_WORK if self._on_gpu else _CPU_THREAD_WORK * threads
+
+    def _owner_multiple(self, count: float, least: int = 1) -> int:
+        alignment: int = self._module.OWNER_ALIGNMENT
+        return max(least, int(count) // alignment) * alignment
+
+    def _context(self) -> Any:
+        if self._has_stream:
+            return self._module.Context(1, self._device.index, torch.cuda.current_stream(self._device).cuda_stream)
+        return self._module.Context(torch.get_num_threads(), 0, 0)
+
+    def _on_device(self) -> AbstractContextManager[Any]:
+        return torch.cuda.device(self._device) if self._has_stream else nullcontext()
+
+    def _zeros(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=torch.float64, device=self._device)
+
+    def _output(self, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+        output = torch.empty(shape, dtype=dtype, device=self._device)
+        if not self._has_stream:
+            self._module.prefer_huge_pages(output.data_ptr(), output.nbytes)
+        return output
+
+    def _allocate(self, size: int) -> tuple[Tensor, int]:
+        """Torch aligns to at least 64 bytes, which the kernels rely on."""
+        memory = torch.empty(max(size, 1), dtype=torch.uint8, device=self._device)
+        return memory, memory.data_ptr()
+
+    def _address(self, tensor: Tensor | None, *index: int) -> int:
+        if tensor is None:
+            return 0
+        if tensor.device != self._device or not tensor.is_contiguous():
+            raise ValueError(f"the native kernels need contiguous tensors on {self._device}")
+        if not any(index):
+            return tensor.data_ptr()
+        offset = sum(i * math.prod(tensor.shape[axis + 1 :]) for axis, i in enumerate(index))
+        return tensor.data_ptr() + offset * tensor.element_size()

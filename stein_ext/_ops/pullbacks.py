@@ -1,0 +1,155 @@
+"""The ops of the backward passes. Each returns (batch, rows, 2d + 2): per row, the gradient in its position
+and in its score, then in its relative weight, and its share of h ∂/∂h."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stein_ext._backends import Backend, select
+from stein_ext._backends.problem import Problem, Pull, RowGradients, Sample, cut
+from stein_ext._backends.profiles import derivatives
+from stein_ext._ops.checks import check_finite, check_tensor, make_problem, make_witness_problem, without_overflow
+from stein_ext._ops.library import KERNEL, OPTIONS, SAMPLES, define
+from stein_ext._ops.weights import Weighting, running_total, total
+from stein_ext._progress import Progress
+
+_BLOCK_VALUES = 2**21  # of the pairs' weights, held at once
+
+
+def _like(x: Tensor) -> Tensor:
+    return x.new_empty(*x.shape[:2], 2 * x.shape[2] + 2)
+
+
+def _check_upstream(upstream: Tensor, shape: tuple[int | str, ...], x: Tensor) -> None:
+    check_tensor(upstream, "the upstream gradient", shape, x)
+    check_finite(upstream if upstream.ndim > 1 else upstream[:, None], "the upstream gradient")
+
+
+def _packed(compute: Callable[[Problem], RowGradients], problem: Problem, like: Tensor) -> Tensor:
+    def pack(problem: Problem) -> Tensor:
+        packed, d = _like(like), like.shape[2]
+        packed[..., :d], packed[..., d:-2], packed[..., -2], packed[..., -1] = compute(problem)
+        return packed
+
+    return without_overflow(pack, problem, like.dtype)
+
+
+@define(
+    "discrepancy_backward(Tensor upstream, Tensor x, Tensor score, Tensor? weights, "
+    f"{KERNEL}, str statistic, {OPTIONS})",
+    fake=lambda _, x, *__: _like(x),
+)
+def discrepancy_backward(upstream: Tensor, x: Tensor, score: Tensor, weights: Tensor | None, *arguments: Any) -> Tensor:
+    *kernel, statistic, backend, progress = arguments
+    problem = make_problem(x, score, None, None, *kernel)
+    _check_upstream(upstream, x.shape[:1], x)
+    weights, mass, is_delicate = Weighting.of(weights, x, statistic)
+    w = problem.bandwidth.new_ones(x.shape[:2]) if weights is None else weights
+
+    def per_problem(values: Any) -> Tensor:
+        return torch.as_tensor(values, dtype=torch.float64, device=x.device).view(-1, 1)
+
+    def compute(problem: Problem) -> RowGradients:
+        with Progress("KSD gradient", progress) as bar:
+            sums = select(backend, x.device).pullback(problem, weights, Pull(off_diagonal=True), bar)
+        if statistic == "u":
+            before, after = (running_total(torch.nn.functional.pad(v, (1, -1))) for v in (w, w.flip(1)))
+            partners = before + after.flip(1)
+        else:
+            partners = per_problem(total(w))
+            _add_diagonal(sums, problem, w)
+        value = per_problem(total(w * sums.value) / mass)
+        scale = upstream[:, None] / per_problem(mass)
+        if statistic == "root":
+            scale = torch.where(value > 0, scale / (2 * value.sqrt()), 0)
+        each = scale * w
+        for vectors in sums.x, sums.score:
+            vectors *= 2 * each[..., None]  # a pair's two points share it
+        return RowGradients(sums.x, sums.score, 2 * scale * (sums.value - value * partners), each * sums.bandwidth)
+
+    return _packed(compute, problem.widened() if is_delicate else problem, x)
+
+
+def _add_diagonal(sums: RowGradients, problem: Problem, w: Tensor) -> None:
+    """In closed form: among the tiles its rounding errors would drown the gradient of a narrow kernel."""
+    score, length = problem.rows.score, problem.length[..., 0]
+    slope = derivatives(problem.profile, problem.beta, torch.zeros_like(length)).slope
+    trace, w = slope * score.shape[2] / length**2, problem.gain * w
+    sums.score.addcmul_(w[..., None], score)
+    sums.value.add_(w * (score.double().square().sum(2) + trace))
+    sums.bandwidth.sub_(2 * w * trace)
+
+
+@define(f"matrix_backward(Tensor upstream, Tensor? v, {SAMPLES}, {OPTIONS})", fake=lambda _, __, x, *___: _like(x))
+def matrix_backward(upstream: Tensor, v: Tensor | None, *arguments: Any) -> Tensor:
+    """Of Σ gᵢⱼuᵢⱼ in the rows, with g = upstream, or upstream vᵀ. Without `y`, in the columns too."""
+    problem, (backend, progress) = make_problem(*arguments[:9]), arguments[9:]
+    x, m, square = problem.rows.x, problem.columns.n, problem.columns is problem.rows
+    _check_upstream(upstream, (*x.shape[:2], m if v is None else "b"), x)
+    if v is not None:
+        _check_upstream(v, (len(x), m, upstream.shape[2]), x)
+
+    def weights(rows: slice, columns: slice) -> Tensor:
+        if v is None:
+            return upstream[:, rows, columns].double()
+        return upstream[:, rows].double() @ v[:, columns].double().mT
+
+    def compute(problem: Problem) -> RowGradients:
+        both_ways = (lambda i, j: weights(j, i) + weights(i, j).mT) if square else (lambda i, j: weights(i, j).mT)
+        sums = _by_blocks(select(backend, x.device), problem, both_ways, progress)
+        return sums._replace(bandwidth=sums.bandwidth / (2 if square else 1))
+
+    return _packed(compute, problem, x)
+
+
+def _by_blocks(
+    kernels: Backend, problem: Problem, weights: Callable[[slice, slice], Tensor], progress: bool | None
+) -> RowGradients:
+    """`weights(rows, columns)` gives a block's, transposed."""
+    (batch, n, d), m = problem.rows.x.shape, problem.columns.n
+    sums = RowGradients(*(problem.bandwidth.new_zeros(batch, n, *size) for size in ((d,), (d,), (), ())))
+    side = max(96, int((_BLOCK_VALUES * (1 if problem.rows.x.is_cpu else 16) / batch) ** 0.5) // 96 * 96)
+    with Progress("gradient", progress, n * m) as bar:
+        for rows in cut(n, side):
+            for columns in cut(m, side):
+                i, j = slice(rows.start, rows.stop), slice(columns.start, columns.stop)
+                block = weights(i, j)
+                scale = _largest(block)
+                parts = kernels.pullback(problem.block(i, j), block / scale, Pull(), Progress("", False))
+                for whole, part in zip(sums, parts, strict=True):
+                    whole[:, i].addcmul_(part, scale if part.ndim == 3 else scale[:, 0])
+                bar.advance(len(rows) * len(columns))
+    return sums
+
+
+def _largest(values: Tensor) -> Tensor:
+    """Dividing by it keeps tiny gradients from underflowing in the kernels."""
+    largest = values.abs().amax((1, 2), keepdim=True).double()
+    return torch.where(largest > 0, largest, 1)
+
+
+@define(
+    f"witness_backward(Tensor upstream, Tensor x, Tensor score, Tensor at, {KERNEL}, bool in_at, {OPTIONS})",
+    fake=lambda _, x, __, at, *rest: _like(at if rest[5] else x),
+)
+def witness_backward(upstream: Tensor, x: Tensor, score: Tensor, at: Tensor, *arguments: Any) -> Tensor:
+    """In `at`, or else in the sample. upstream · witness is a u whose point in `at` has the score `upstream`."""
+    *kernel, in_at, backend, progress = arguments
+    problem = make_witness_problem(x, score, at, *kernel)
+    _check_upstream(upstream, at.shape, x)
+    scale = _largest(upstream) * problem.length
+
+    def compute(problem: Problem) -> RowGradients:
+        probes = Sample(problem.rows.x, (upstream / scale).to(problem.rows.x.dtype).contiguous())
+        rows, columns = (probes, problem.columns) if in_at else (problem.columns, probes)
+        with Progress("witness gradient", progress) as bar:
+            pull = Pull(row_gradient=not in_at, column_gradient=in_at)
+            sums = select(backend, x.device).pullback(replace(problem, rows=rows, columns=columns), None, pull, bar)
+        if in_at:
+            sums.score.zero_()
+        return RowGradients(*(part.mul_((scale if part.ndim == 3 else scale[:, 0]) / x.shape[1]) for part in sums))
+
+    return _packed(compute, problem, at if in_at else x)

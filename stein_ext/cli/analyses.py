@@ -1,0 +1,145 @@
+"""`stein-ext ksd`, `test` and `thin`."""
+
+import argparse
+import csv
+import io
+import json
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import stein_ext as se
+from stein_ext._backends import why_not_native
+from stein_ext._files import write_whole
+from stein_ext.readers import Draws, read_draws
+
+KERNELS = {"imq": se.IMQ, "rbf": se.RBF, "matern52": se.Matern52}
+TESTS: dict[str, Callable[..., se.SteinTestResult]] = {
+    "ksd": se.ksd_test,
+    "aggregated": se.aggregated_ksd_test,
+    "linear": se.linear_ksd_test,
+    "incomplete": se.incomplete_ksd_test,
+    "nystrom": se.nystrom_ksd_test,
+    "fssd": se.fssd_test,
+}
+
+
+class Report(NamedTuple):
+    text: str
+    fields: dict[str, Any]
+    draw: Callable[[Any], object]  # on matplotlib axes
+    kernel: se.Kernel | None
+    points: Tensor | None = None  # for --out
+
+
+def ksd(draws: Draws, kernel: se.Kernel, options: argparse.Namespace) -> Report:
+    x, score = draws.x.flatten(0, 1), draws.score.flatten(0, 1)
+    kernel = kernel.resolved(x, backend=options.backend)
+    measure = se.cumulative_ksd if options.plot else se.ksd
+    curve = measure(x, score, kernel, backend=options.backend, progress=options.progress).view(-1)
+    value = curve[-1].item()
+    text = f"KSD: {value:.10g}\n  points     {len(x):,} in {x.shape[1]:,} dimensions\n  kernel     {kernel}"
+    return Report(text, {"ksd": value}, lambda ax: se.plot.cumulative_ksd(curve, ax=ax), kernel)
+
+
+def test(draws: Draws, kernel: se.Kernel, options: argparse.Namespace) -> Report:
+    x, score = draws.x.flatten(0, 1), draws.score.flatten(0, 1)
+    settings = {"alpha": options.alpha, "backend": options.backend}
+    if options.method != "linear":
+        settings |= {"generator": torch.Generator().manual_seed(options.seed), "progress": options.progress}
+        settings |= {"n_resamples": options.resamples} if options.resamples else {}
+    elif options.plot or options.resamples:
+        raise ValueError("the linear test does not resample, so it takes neither --plot nor --resamples")
+    if options.method == "ksd":
+        are_chains = draws.from_stan or len(draws.x) > 1 or options.flip_probability is not None
+        bootstrap = options.bootstrap or ("markov" if are_chains else "rademacher")
+        settings |= {"bootstrap": bootstrap, "flip_probability": options.flip_probability}
+        x, score = (draws.x, draws.score) if bootstrap == "markov" else (x, score)
+    elif options.bootstrap or options.flip_probability is not None:
+        raise ValueError(f"--bootstrap and --flip-probability belong to --method ksd, not to {options.method}")
+    result = TESTS[options.method](x, score, kernel, **settings)
+    names = "statistic", "pvalue", "reject", "alpha", "method", "flip_probability", "autocorrelation_time"
+    fields = {name: value for name in names if (value := getattr(result, name)) is not None}
+    fields |= {"bootstrap": settings["bootstrap"]} if "bootstrap" in settings else {}
+    fields |= {} if result.locations is None else {"locations": result.locations.tolist()}
+    return Report(str(result), fields, lambda ax: se.plot.null_distribution(result, ax=ax), result.kernel)
+
+
+def thin(draws: Draws, kernel: se.Kernel, options: argparse.Namespace) -> Report:
+    x, score = draws.x.flatten(0, 1), draws.score.flatten(0, 1)
+    kernel, m = kernel.resolved(x, backend=options.backend), options.points or min(100, len(x))
+    chosen = se.thin(x, score, m, kernel, backend=options.backend, progress=options.progress)
+    # Counted as in the files, with the burn-in.
+    indices = (chosen + (chosen // draws.x.shape[1] + 1) * options.burn_in).tolist()
+
+    def draw(ax: Any) -> None:
+        se.plot.thinned(x, chosen, names=draws.names, ax=ax)
+
+    return Report("\n".join(map(str, indices)), {"indices": indices}, draw, kernel, x[chosen])
+
+
+def _read(options: argparse.Namespace) -> Draws:
+    files, scores = options.files, options.scores or []
+    if not files and len(scores) == 2:  # --scores FILE FILE
+        files, scores = scores[1:], scores[:1]
+    if not files:
+        raise ValueError("no FILE was given")
+    for output in filter(None, (options.plot, options.out)):
+        if output.exists() and any(output.samefile(path) for path in [*files, *scores]):
+            raise ValueError(f"{output} is an input, and would be overwritten")
+    names = "array", "scores_array", "delimiter", "decimal", "header", "index"
+    draws = read_draws(files, scores, **{name: getattr(options, name) for name in names})
+    if options.burn_in >= draws.x.shape[1]:
+        raise ValueError(f"--burn-in {options.burn_in} leaves none of the {draws.x.shape[1]:,} draws")
+    dtype = getattr(torch, options.dtype) if options.dtype else draws.x.dtype
+    x, score = (values[:, options.burn_in :].to(options.device, dtype) for values in (draws.x, draws.score))
+    return draws._replace(x=x, score=score)
+
+
+def _kernel(x: Tensor, options: argparse.Namespace) -> se.Kernel:
+    metric = None
+    if options.preconditioner:
+        metric = x.double().var(0) if options.preconditioner == "variance" else x.double().T.cov().view(x.shape[1], -1)
+    return KERNELS[options.kernel](options.bandwidth, preconditioner=metric)
+
+
+def _as_file(points: np.ndarray, names: tuple[str, ...] | None, suffix: str) -> bytes:
+    if suffix.lower() == ".npy":
+        np.save(binary := io.BytesIO(), points)
+        return binary.getvalue()
+    # A spreadsheet would run a name that begins like a formula.
+    header = [[f"'{name}" if name.startswith(tuple("=+-@\t\r")) else name for name in names]] if names else []
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows([*header, *points.tolist()])
+    return text.getvalue().encode()
+
+
+def run(options: argparse.Namespace) -> int:
+    if options.backend == "native" and (reason := why_not_native(torch.device(options.device))):
+        raise ValueError(f"--backend native is not available: {reason}")
+    axes = se.plot.detached_axes() if options.plot else None
+    messages: list[str] = []
+
+    def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+        messages.append(str(message).replace('ksd_test with bootstrap="markov"', "--bootstrap markov"))
+        print(f"stein-ext: warning: {messages[-1]}", file=sys.stderr)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", se.AutocorrelationWarning)
+        warnings.showwarning = show_warning
+        draws = _read(options)
+        report = options.analysis(draws, _kernel(draws.x.flatten(0, 1), options), options)
+    chains, n, d = draws.x.shape
+    common = {"n": chains * n, "d": d, "chains": chains, "kernel": options.kernel, "bandwidth": report.kernel.bandwidth}
+    print(json.dumps(report.fields | common | {"warnings": messages}) if options.json else report.text)
+    if options.out:
+        write_whole(options.out, _as_file(report.points.cpu().numpy(), draws.names, options.out.suffix))
+    if axes is not None:
+        report.draw(axes)
+        axes.figure.savefig(picture := io.BytesIO(), format=options.plot.suffix[1:].lower(), dpi=150)
+        write_whole(options.plot, picture.getvalue())
+    return int(report.fields.get("reject", False) and options.fail_on_reject)

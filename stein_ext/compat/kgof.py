@@ -1,0 +1,109 @@
+"""Stands in for `kgof.goftest.KernelSteinTest`."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stein_ext import _multipliers, _ops
+from stein_ext._backends.problem import cut
+from stein_ext._inputs import BackendName, as_count, as_level, as_points, as_positive, check_run_options
+from stein_ext.discrepancies import ksd_squared, stein_diagonal, stein_gram, stein_matvec
+from stein_ext.kernels import IMQ, RBF, Kernel, kernel_arguments
+from stein_ext.scores import scores_at
+
+_VALUES_AT_ONCE = 2**24
+
+
+def bootstrapper_rademacher(n: int) -> np.ndarray:
+    """n signs from NumPy's global generator: the same as kgof's, given the same seed."""
+    return np.where(np.random.randint(2, size=n), 1.0, -1.0)
+
+
+@contextmanager
+def _numpy_seeded(seed: int) -> Iterator[None]:
+    state = np.random.get_state()
+    np.random.seed(seed)
+    try:
+        yield
+    finally:
+        np.random.set_state(state)
+
+
+def _as_kernel(k: Any) -> Kernel:
+    if isinstance(k, Kernel):
+        return k
+    if hasattr(k, "sigma2"):
+        return RBF(math.sqrt(as_positive(k.sigma2, "k.sigma2")))
+    if hasattr(k, "b") and hasattr(k, "c"):
+        return IMQ(1.0, c=k.c, beta=k.b)
+    raise TypeError(f"k must be like kgof's KGauss or KIMQ, with sigma2 or with b and c, not {type(k).__name__}")
+
+
+class KernelSteinTest:
+    """The test on n times the V-statistic. `p` has `grad_log(X)`, and the data object has `data()`."""
+
+    def __init__(
+        self,
+        p: Any,
+        k: Any,
+        bootstrapper: Callable[[int], np.ndarray] = bootstrapper_rademacher,
+        alpha: float = 0.01,
+        n_simulate: int = 500,
+        seed: int = 11,
+        *,
+        backend: BackendName = "auto",
+    ) -> None:
+        check_run_options(backend)
+        _as_kernel(k)
+        self.p, self.k, self.bootstrapper, self.seed, self.backend = p, k, bootstrapper, seed, backend
+        self.alpha, self.n_simulate = as_level(alpha), as_count(n_simulate, "n_simulate")
+
+    def compute_stat(self, dat: Any, return_ustat_gram: bool = False) -> Any:
+        """n · V, and on request the Gram matrix too."""
+        x, scores, kernel = problem = self._problem(dat)
+        statistic = np.float64(len(x) * ksd_squared(*problem, statistic="v", backend=self.backend).item())
+        return (
+            (statistic, stein_gram(x, scores, kernel, backend=self.backend).numpy()) if return_ustat_gram else statistic
+        )
+
+    def perform_test(
+        self, dat: Any, return_simulated_stats: bool = False, return_ustat_gram: bool = False
+    ) -> dict[str, Any]:
+        """kgof's dictionary. Its p-value is the share of the draws above the statistic, and may be 0."""
+        start = time.perf_counter()
+        problem = self._problem(dat)
+        n, values = len(problem[0]), []
+        with _numpy_seeded(self.seed):
+            # Draw 0 is all ones: the statistic, by the same arithmetic as the draws.
+            for draws in cut(1 + self.n_simulate, max(16, _VALUES_AT_ONCE // n)):
+                weights = np.stack([self.bootstrapper(n) if draw else np.ones(n) for draw in draws], 1)
+                values.append(self._forms(*problem, torch.from_numpy(weights).double()).numpy() / n)
+        statistic, simulated = values[0][0], np.concatenate(values)[1:]
+        pvalue = np.mean(simulated > statistic)
+        results = {"alpha": self.alpha, "pvalue": pvalue, "test_stat": statistic, "h0_rejected": pvalue < self.alpha}
+        results |= {"n_simulate": self.n_simulate, "time_secs": time.perf_counter() - start}
+        if return_simulated_stats:
+            results["sim_stats"] = simulated
+        if return_ustat_gram:
+            results["H"] = stein_gram(*problem, backend=self.backend).numpy()
+        return results
+
+    def _problem(self, dat: Any) -> tuple[Tensor, Tensor, Kernel]:
+        points = dat.data()
+        x = as_points(points, "dat.data()").double()
+        scores = scores_at(x, self.p.grad_log(points), self.backend, "p.grad_log")
+        return x, scores, _as_kernel(self.k).resolved(x, backend=self.backend)
+
+    def _forms(self, x: Tensor, scores: Tensor, kernel: Kernel, weights: Tensor) -> Tensor:
+        """wᵀUw for each column w."""
+        if not (weights.abs() == 1).all():
+            return (weights * stein_matvec(x, scores, weights, kernel, backend=self.backend)).sum(0)
+        arguments = x[None], scores[None], *kernel_arguments(kernel, x, self.backend), self.backend
+        signs = _multipliers.pack_signs(weights != weights[0])
+        return _ops.quadratic_forms(signs, *arguments)[0] + stein_diagonal(x, scores, kernel, self.backend).sum()

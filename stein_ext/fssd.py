@@ -1,0 +1,158 @@
+"""The finite set Stein discrepancy test, which looks at the witness in a few places."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stein_ext import _random
+from stein_ext._backends import select
+from stein_ext._backends.direct import Pairs
+from stein_ext._backends.problem import Problem, Sample, cut
+from stein_ext._inputs import BackendName, as_count, as_level, as_number, check_generator, check_run_options
+from stein_ext._ops.checks import ResultOverflowError, check_fits, is_finite, make_witness_problem
+from stein_ext._progress import Progress
+from stein_ext._resampling import independent_sample, resampled_result
+from stein_ext.discrepancies import points_like
+from stein_ext.kernels import Kernel, as_kernel, kernel_arguments
+from stein_ext.results import SteinTestResult
+
+_FEWEST_POINTS = 10
+_VALUES_AT_ONCE = 2**19
+_TRAINING_VALUES = 2**21  # of the features, which the optimisation holds whole
+STEPS, RATE, REG = 50, 0.1, 0.1
+
+
+def fssd_test(
+    x: Any,
+    score: Any,
+    kernel: Kernel | None = None,
+    *,
+    locations: Any = 10,
+    optimise: bool | None = None,
+    train_fraction: float = 0.2,
+    n_resamples: int = 1000,
+    alpha: float = 0.05,
+    generator: torch.Generator | None = None,
+    backend: BackendName = "auto",
+    progress: bool | None = None,
+) -> SteinTestResult:
+    """The linear-time test of Jitkrittum et al. (2017), on the witness at J locations.
+
+    With τᵢ the dJ terms of row i in the witness, over √(dJ), the statistic is n times the mean of τᵢᵀτⱼ
+    over i ≠ j. Its null is Σ λ(Z² - 1), over the eigenvalues λ of τ's covariance.
+
+    `locations` is a `(J, d)` array, or how many to draw from a Gaussian fitted to `x`. With `optimise`,
+    the default for drawn ones, they and a `"median"` bandwidth are tuned for power on `train_fraction` of
+    the rows, which the test then leaves out. The result's `locations` show where the model is wrong.
+    """
+    check_run_options(backend, progress)
+    check_generator(generator)
+    draws, alpha, kernel = as_count(n_resamples, "n_resamples"), as_level(alpha), as_kernel(kernel)
+    x, scores = independent_sample(x, score, backend, _FEWEST_POINTS)
+    select(backend, x.device)
+    (n, d), tune_bandwidth = x.shape, isinstance(kernel.bandwidth, str)
+    drawn = not isinstance(locations, list | tuple) and getattr(locations, "ndim", 0) == 0
+    count = as_count(locations, "locations") if drawn else len(locations)
+    check_fits(8 * (4 * d * count * min(n, d * count) + draws), x.device, f"{count:,} locations in {d:,} dimensions")
+    kernel = kernel.resolved(x, backend=backend)
+    with torch.inference_mode(False), torch.no_grad(), Progress("FSSD test", progress, n) as bar:
+        at = _gaussian_draws(x, count, generator) if drawn else points_like(x, locations, "locations").detach()
+        if drawn if optimise is None else optimise:
+            held_out = _training_size(n, train_fraction, d * count)
+            training, test = _random.permutation(n, x, generator).tensor_split([held_out])
+            at, factor = _optimised(_problem(x[training], scores[training], at, kernel), tune_bandwidth)
+            kernel = kernel.with_bandwidth(factor * float(kernel.bandwidth))
+            x, scores, at = x[test], scores[test], at.to(x.dtype)
+            bar.advance(held_out)
+        parts, eigenvalues = _summarise(_problem(x, scores, at, kernel), bar)
+        null = torch.cat(
+            [
+                (_random.normal((len(part), len(eigenvalues)), eigenvalues, generator).square_() - 1) @ eigenvalues
+                for part in cut(draws, max(1, _VALUES_AT_ONCE // len(eigenvalues)))
+            ]
+        )
+    ranked = at[parts.argsort(descending=True, stable=True)]
+    return resampled_result(
+        f"FSSD test ({count} locations)", parts.sum(), null, alpha, n, kernel=kernel, locations=ranked
+    )
+
+
+def _training_size(n: int, fraction: Any, features: int) -> int:
+    if not 0 < (fraction := as_number(fraction, "train_fraction")) < 1:
+        raise ValueError(f"train_fraction must lie strictly between 0 and 1, not {fraction}")
+    size = min(round(fraction * n), max(200, _TRAINING_VALUES // features))
+    if min(size, n - size) < _FEWEST_POINTS:
+        raise ValueError(
+            f"x has too few points to optimise the locations: {n} give {size} for training and {n - size} for "
+            f"testing, and each needs {_FEWEST_POINTS}; pass optimise=False"
+        )
+    return size
+
+
+def _problem(x: Tensor, scores: Tensor, at: Tensor, kernel: Kernel) -> Problem:
+    return make_witness_problem(x[None], scores[None], at[None], *kernel_arguments(kernel, x, "auto"))
+
+
+def _gaussian_draws(x: Tensor, count: int, generator: torch.Generator | None) -> Tensor:
+    """A normal mixture of centred rows has their covariance, which is then never formed."""
+    rows = x[:: -(-len(x) // 10_000)].double()
+    mean = rows.mean(0)
+    return (mean + _random.normal((count, len(rows)), rows, generator) @ (rows - mean) / math.sqrt(len(rows))).to(x)
+
+
+def _features(problem: Problem, rows: slice) -> Tensor:
+    """τ as (rows, J, d), in differentiable float64 operations."""
+    at, sample = problem.rows.x[:, None], Sample(*(values[:, rows, None] for values in problem.columns))
+    return Pairs.of(problem, Sample(at, at), sample).witness()[0] * (problem.gain / problem.length / at.numel() ** 0.5)
+
+
+def _optimised(problem: Problem, tune_bandwidth: bool) -> tuple[Tensor, float]:
+    """The locations and the bandwidth's factor that raise FSSD² over its standard deviation."""
+    start, n = problem.rows.x.double(), problem.columns.n
+    spread = problem.columns.x.double().std(1, keepdim=True)
+    shift, log_factor = torch.zeros_like(start, requires_grad=True), start.new_zeros((), requires_grad=True)
+    optimiser = torch.optim.Adam([shift, log_factor] if tune_bandwidth else [shift], RATE, maximize=True)
+    for step in range(STEPS):
+        optimiser.param_groups[0]["lr"] = RATE * min(1, 3 * (STEPS - step) / STEPS)
+        with torch.enable_grad():
+            at = start + spread * shift
+            moved = replace(problem, rows=Sample(at, at), bandwidth=problem.bandwidth * log_factor.exp())
+            tau = _features(moved, slice(None)).flatten(1)
+            mean, size = tau.mean(0), tau.square().sum() / n
+            # The second term is of the order of the variance under the model, where the first vanishes.
+            variance = 4 * (tau @ mean).var() + REG * size**2 / n
+            optimiser.zero_grad()
+            ((n * mean @ mean - size) / (n - 1) / variance.sqrt()).backward()
+        if not all(is_finite(value.grad) for value in (shift, log_factor) if value.grad is not None):
+            break  # the kernel reaches no point
+        optimiser.step()
+    return (start + spread * shift)[0], math.exp(log_factor.item())
+
+
+def _summarise(problem: Problem, progress: Progress) -> tuple[Tensor, Tensor]:
+    """Each location's part of the statistic, and the eigenvalues of τ's covariance."""
+    n, size = problem.columns.n, problem.rows.x.numel()
+
+    def chunks() -> Iterator[Tensor]:
+        for rows in cut(n, n if n <= size else max(256, _VALUES_AT_ONCE // size)):
+            yield _features(problem, slice(rows.start, rows.stop))
+            progress.advance(len(rows))
+
+    sums = squares = products = shift = problem.bandwidth.new_zeros(())
+    for index, tau in enumerate(chunks()):
+        sums, squares = sums + tau.sum(0), squares + tau.square().sum((0, 2))
+        shift = shift if index else tau.mean(0)  # near the mean, so that the covariance does not cancel
+        centred = (tau - shift).flatten(1)
+        products = products + (centred @ centred.T if n <= size else centred.T @ centred)
+    if n > size:
+        offset = (sums / n - shift).flatten()
+        products -= n * torch.outer(offset, offset)
+    if not is_finite(products):
+        raise ResultOverflowError("the witness overflows torch.float64: rescale the points and scores")
+    if not products.any():
+        raise ValueError("the witness has no variance at these locations: move them, or widen the bandwidth")
+    return (sums.square().sum(1) - squares) / (n - 1), torch.linalg.eigvalsh(products / n).clamp_(min=0)

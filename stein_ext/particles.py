@@ -1,0 +1,107 @@
+"""Moving particles towards a model."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stein_ext._inputs import BackendName, as_count, as_points, as_positive, check_run_options
+from stein_ext._progress import Progress
+from stein_ext.discrepancies import ksd_squared, witness
+from stein_ext.kernels import Kernel, as_kernel
+from stein_ext.scores import is_model, scores_at
+
+
+def _start(x0: Any, score: Any) -> Tensor:
+    if not is_model(score):
+        raise TypeError("score must be a callable or a model, not an array: the particles move")
+    return as_points(x0, "x0").detach().clone()
+
+
+def svgd(
+    x0: Any,
+    score: Any,
+    kernel: Kernel | None = None,
+    *,
+    steps: int,
+    step_size: float = 0.1,
+    backend: BackendName = "auto",
+    progress: bool | None = None,
+) -> Tensor:
+    """Stein variational gradient descent: the `(n, d)` particles after `steps` moves along the `witness`.
+
+    The moves follow Adam's rule, so each coordinate travels up to about `step_size` a step. They shrink
+    to zero over the last third. A `"median"` bandwidth is taken afresh at each step.
+    """
+    check_run_options(backend, progress)
+    steps, step_size, x = as_count(steps, "steps", 0), as_positive(step_size, "step_size"), _start(x0, score)
+    optimiser = torch.optim.Adam([x], betas=(0.9, 0.99), eps=1e-16, maximize=True)
+    with Progress("SVGD", progress, steps) as bar:
+        for step in range(steps):
+            scores = scores_at(x.clone(), score, backend).detach()
+            x.grad = witness(x, scores, kernel, backend=backend, progress=False)
+            optimiser.param_groups[0]["lr"] = step_size * min(1, 3 * (steps - step) / steps)
+            optimiser.step()
+            bar.advance(1)
+    return x.detach()
+
+
+def loss_and_gradient(x: Tensor, score: Any, kernel: Kernel, backend: BackendName) -> tuple[float, Tensor]:
+    """The V-statistic, and its gradient in the points, through their scores too."""
+    with torch.inference_mode(False), torch.enable_grad():
+        x = x.detach().clone().requires_grad_()
+        scores = scores_at(x, score, backend)
+        if not scores.requires_grad and (scores != scores[0]).any():
+            raise ValueError("score must be computed from x by differentiable torch operations")
+        loss = ksd_squared(x, scores, kernel, statistic="v", backend=backend, progress=False)
+        return loss.item(), torch.autograd.grad(loss, x)[0]
+
+
+def minimise(objective: Callable[[Tensor], tuple[float, Tensor]], x: Tensor, **options: Any) -> tuple[Tensor, Any]:
+    """SciPy's L-BFGS on a tensor: the minimiser, and SciPy's report."""
+    from scipy.optimize import fmin_l_bfgs_b  # slow to import
+
+    def as_tensor(flat: np.ndarray) -> Tensor:
+        return torch.tensor(flat, dtype=x.dtype, device=x.device).view(x.shape)
+
+    def flat_objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
+        loss, gradient = objective(as_tensor(flat))
+        return loss, gradient.cpu().double().numpy().ravel()
+
+    flat, loss, report = fmin_l_bfgs_b(flat_objective, x.cpu().double().numpy().ravel(), **options)
+    return as_tensor(flat), report | {"loss": loss}
+
+
+def ksd_descent(
+    x0: Any,
+    score: Any,
+    kernel: Kernel | None = None,
+    *,
+    steps: int,
+    backend: BackendName = "auto",
+    progress: bool | None = None,
+) -> Tensor:
+    """The `(n, d)` particles after at most `steps` iterations of L-BFGS on their squared KSD.
+
+    `score` must be differentiable. A `"median"` bandwidth is that of `x0`. The descent stops early
+    where rounding allows no further gain.
+    """
+    check_run_options(backend, progress)
+    steps, x = as_count(steps, "steps", 0), _start(x0, score)
+    kernel = as_kernel(kernel).resolved(x, backend=backend)
+    if steps == 0:
+        return x
+    # L-BFGS's first step has length 1, so the particles are measured in a power of two near their spread.
+    spread = float((x - x.mean(0)).abs().mean())
+    unit = 2.0 ** round(math.log2(spread)) if 0 < spread < math.inf else 1.0
+
+    def objective(scaled: Tensor) -> tuple[float, Tensor]:
+        loss, gradient = loss_and_gradient(scaled * unit, score, kernel, backend)
+        return loss * unit**2, gradient.double() * unit**3
+
+    with Progress("KSD descent", progress, steps) as bar:
+        options = {"maxiter": steps, "maxfun": 20 * steps, "factr": 0, "pgtol": 0}
+        return minimise(objective, x / unit, callback=lambda _: bar.advance(1), **options)[0] * unit

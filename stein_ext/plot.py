@@ -1,0 +1,122 @@
+"""Pictures of a test, a chain and a witness. Each function draws on `ax`, or on a new figure, and returns the axes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+try:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+except ImportError as error:
+    raise ImportError("plots need matplotlib: install it, or stein-ext's `plot` extra") from error
+
+from stein_ext import discrepancies
+from stein_ext._inputs import BackendName, as_count, as_points, as_real_tensor
+from stein_ext.kernels import Kernel
+from stein_ext.results import SteinTestResult
+
+_MOST_POINTS_DRAWN = 3000
+
+
+def _axes(ax: Axes | None) -> Axes:
+    if ax is not None:
+        return ax
+    from matplotlib import pyplot  # only now, since it chooses a display
+
+    return pyplot.subplots(layout="constrained")[1]
+
+
+def detached_axes() -> Axes:
+    """Axes on a figure that needs no display, to be saved with `ax.figure.savefig`."""
+    return Figure(layout="constrained").subplots()
+
+
+def null_distribution(result: SteinTestResult, *, ax: Axes | None = None) -> Axes:
+    """The resampled statistics, the observed one, and the threshold for rejection."""
+    if not isinstance(result, SteinTestResult):
+        raise TypeError(f"result must be what a test returned, not {type(result).__name__}")
+    if result.null_distribution is None:
+        raise ValueError(f"the {result.method} does not resample, so it has no null distribution to draw")
+    ax, null = _axes(ax), result.null_distribution.cpu().numpy()
+    ax.hist(null, bins=40, color="0.7", label="under the model")
+    threshold = float(np.quantile(null, 1 - result.alpha))
+    ax.axvline(threshold, color="0.3", linestyle="--", label=f"threshold at α = {result.alpha:g}")
+    ax.axvline(result.statistic, color="C3", label=f"observed (p = {result.pvalue:.3g})")
+    ax.set(title=result.method, xlabel="statistic", ylabel="resamples")
+    ax.legend()
+    return ax
+
+
+def cumulative_ksd(
+    x: Any,
+    score: Any = None,
+    kernel: Kernel | None = None,
+    *,
+    ax: Axes | None = None,
+    label: str = "KSD",
+    backend: BackendName = "auto",
+) -> Axes:
+    """The KSD of each prefix on log axes, beside the slope n^(-1/2) at which a correct sampler's falls.
+
+    Without `score`, `x` is the curve that `se.cumulative_ksd` returned.
+    """
+    with torch.no_grad():
+        curve = (
+            as_real_tensor(x, "x") if score is None else discrepancies.cumulative_ksd(x, score, kernel, backend=backend)
+        )
+    if curve.ndim != 1 or len(curve) == 0:
+        raise ValueError(f"without score, x must be a curve of shape (n,), not {tuple(curve.shape)}")
+    sizes = np.unique(np.geomspace(1, len(curve), _MOST_POINTS_DRAWN).round().astype(np.int64))
+    ax, values = _axes(ax), curve.detach().cpu().numpy()[sizes - 1]
+    if not ax.lines:
+        height = np.median(values * np.sqrt(sizes))
+        ax.loglog(sizes, height / np.sqrt(sizes), "--", color="0.6", label="slope −1/2")
+    ax.loglog(sizes, values, label=label)
+    ax.set(xlabel="points", ylabel="KSD")
+    for text in ax.legend().get_texts():
+        text.set_parse_math(False)
+    return ax
+
+
+def witness(
+    x: Any,
+    score: Any,
+    kernel: Kernel | None = None,
+    *,
+    grid: int = 20,
+    ax: Axes | None = None,
+    backend: BackendName = "auto",
+) -> Axes:
+    """The witness field over two-dimensional points. Its arrows show where they should move to fit the model."""
+    x, grid = as_points(x), as_count(grid, "grid", 2)
+    if x.shape[1] != 2:
+        raise ValueError(f"the witness is drawn in two dimensions, but x has {x.shape[1]}")
+    if grid > 200:
+        raise ValueError(f"grid must be at most 200, not {grid}")
+    low, high = x.detach().aminmax(dim=0)
+    steps = torch.linspace(-0.05, 1.05, grid, dtype=x.dtype, device=x.device)
+    at = low + torch.cartesian_prod(steps, steps) * (high - low)
+    field = discrepancies.witness(x, score, kernel, at=at, backend=backend).detach().cpu().numpy()
+    ax = _axes(ax)
+    ax.plot(*x.detach()[:: -(-len(x) // _MOST_POINTS_DRAWN)].T.cpu().numpy(), ".", color="0.75", markersize=3, zorder=0)
+    arrows = ax.quiver(*at.T.cpu().numpy(), *field.T, np.hypot(*field.T), angles="xy", pivot="middle")
+    ax.figure.colorbar(arrows, ax=ax, label="size of the witness")
+    ax.set(xlabel="x₁", ylabel="x₂")
+    return ax
+
+
+def thinned(x: Any, indices: Any, *, names: Sequence[str] | None = None, ax: Axes | None = None) -> Axes:
+    """The rows that `thin` chose among all the points: their first two coordinates, or the only one by row."""
+    points, indices = as_points(x).detach()[:, :2].cpu().numpy(), torch.as_tensor(indices).cpu().numpy()
+    labels = list(names[:2]) if names else ["x₁", "x₂"]
+    if points.shape[1] == 1:
+        points, labels = np.column_stack([np.arange(len(points)), points]), ["row", labels[0]]
+    ax = _axes(ax)
+    ax.plot(*points[:: -(-len(points) // _MOST_POINTS_DRAWN)].T, ".", color="0.75", markersize=3, label="the sample")
+    ax.plot(*points[indices].T, "o", color="C3", markersize=4, label=f"the {len(indices):,} chosen")
+    ax.set_xlabel(labels[0], parse_math=False)
+    ax.set_ylabel(labels[1], parse_math=False)
+    ax.legend()
+    return ax

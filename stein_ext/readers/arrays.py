@@ -1,0 +1,55 @@
+"""NumPy's .npy and .npz files. Nothing is ever unpickled."""
+
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from stein_ext._inputs import as_real_tensor
+from stein_ext._ops.checks import check_finite
+from stein_ext.readers.draws import File
+
+_DAMAGE = ValueError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error, tokenize.TokenError
+
+
+def read_array(path: File, name: str | None = None) -> Tensor:
+    """The `(n, d)` or `(chains, n, d)` array in a .npy file, or the one called `name` in a .npz file.
+
+    `name` may be left out where the archive has one array.
+    """
+    return read_named(path, name, (), True, "pass its name")
+
+
+def read_named(path: File, name: str | None, usual: Sequence[str], or_only: bool, advice: str) -> Tensor:
+    """Without a `name`, takes the array that has a `usual` one or, with `or_only`, the only array."""
+    array, names = None, None
+    try:
+        with open(path, "rb") as file:
+            loaded = np.load(file, allow_pickle=False)
+            if isinstance(loaded, np.ndarray):
+                array = None if name else loaded
+            else:
+                names = loaded.files
+                matches = [key for key in names if key == name or (name is None and key.lower() in usual)]
+                matches = matches or (names if name is None and or_only else [])
+                array = loaded[matches[0]] if len(matches) == 1 else None
+    except _DAMAGE as error:
+        if "pickle" in str(error):
+            raise ValueError(f"{path} is not a NumPy array of numbers; pickled objects are never loaded") from None
+        raise ValueError(f"{path} is damaged or cut short: {error}") from error
+    if array is None:
+        held = "one array without a name" if names is None else f"the arrays {names}"
+        raise ValueError(f"{path} holds {held}" + (f", not {name!r}" if name else f": to choose one, {advice}"))
+    try:
+        values = as_real_tensor(array, str(path))
+    except TypeError as error:
+        raise ValueError(str(error)) from error
+    if not 1 <= values.ndim <= 3 or values.numel() == 0:
+        raise ValueError(f"{path} must be non-empty, of shape (n,), (n, d) or (chains, n, d), not {array.shape}")
+    values = values[:, None] if values.ndim == 1 else values
+    for index, chain in enumerate(values if values.ndim == 3 else [values]):
+        check_finite(chain[None], f"chain {index} of {path}" if values.ndim == 3 else str(path))
+    return values

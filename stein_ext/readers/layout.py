@@ -1,0 +1,143 @@
+"""Works out from the first lines of delimited text how its table is laid out."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from stein_ext.readers.draws import File
+
+DELIMITERS = ("\t", ";", "|", ",", " ")  # in order of preference, where they read a file equally well
+_NUMBER = re.compile(r"[-+−]?(\d+(\.\d*|,\d+)?|[.,]\d+)([eEdD][-+−]?\d+)?")
+_WHOLE = re.compile(r"[-+]?\d+")
+_MISSING = re.compile(r"[-+]?(nan|inf|infinity)|n/?a|null|none|#.*", re.IGNORECASE)
+_FORMATTED_NUMBER = re.compile(r"[^\w]*\d[\d.,'’\s]*[^\w]*")
+_THOUSANDS = re.compile(r"[-+−]?[1-9]\d{0,2},\d{3}")
+
+
+class Line(NamedTuple):
+    number: int
+    text: str
+
+
+class Layout(NamedTuple):
+    delimiter: str
+    decimal: str
+    first_row: int  # among the lines inspected
+    width: int
+    names: list[str] | None  # "" for a column that the header leaves unnamed
+    labels: int  # leading columns of text, or of nothing
+
+
+def problem(path: File, line: int, cause: str) -> ValueError:
+    return ValueError(f"{path}, line {line}: {cause}")
+
+
+def split(texts: Iterable[str], delimiter: str) -> Iterator[list[str]]:
+    if delimiter == " ":
+        texts = (text.expandtabs(1).strip() for text in texts)
+    return csv.reader(texts, delimiter=delimiter, skipinitialspace=True)
+
+
+def is_number(cell: str) -> bool:
+    return _NUMBER.fullmatch(cell) is not None
+
+
+def _cells(line: Line, delimiter: str) -> list[str]:
+    try:
+        cells = [cell.strip() for cell in next(split([line.text], delimiter))]
+    except csv.Error:  # a wide row is one oversized cell to the wrong delimiter
+        return [line.text]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
+
+
+def _choose_delimiter(path: File, lines: list[Line]) -> str:
+    last = lines[max(len(lines) // 2, len(lines) - 10) :]  # past any titles
+
+    def merit(delimiter: str) -> tuple[bool, int]:
+        kinds = Counter(is_number(cell) for line in last for cell in _cells(line, delimiter) if cell)
+        return kinds[True] > 0, kinds[True] - kinds[False]
+
+    best = max(DELIMITERS, key=merit)
+    numeric = [line for line in lines if any(map(is_number, _cells(line, best)))]
+    if best == "," and numeric and all(is_number(line.text.strip()) for line in numeric):
+        above = lines[: lines.index(numeric[0])]
+        if not above or len(_cells(above[-1], ",")) != 2:
+            cause = f"{numeric[0].text.strip()!r} may be two numbers, or one with a decimal comma"
+            raise problem(path, numeric[0].number, f"{cause}: give the delimiter as ',' or ';'")
+    return best
+
+
+def _choose_decimal(path: File, lines: list[Line], rows: list[list[str]], delimiter: str) -> str:
+    numbers = [(line, cell) for line, row in zip(lines, rows, strict=True) for cell in row if is_number(cell)]
+    commas = [(line, cell) for line, cell in numbers if "," in cell]
+    if len(commas) <= sum("." in cell for _, cell in numbers):
+        return "."
+    if delimiter != ";" and all(_THOUSANDS.fullmatch(cell) for _, cell in commas):
+        line, cell = commas[0]
+        raise problem(path, line.number, f"the comma in {cell!r} may mark decimals or thousands: give the decimal mark")
+    return ","
+
+
+def _is_title(row: list[str], numbers_are_whole: bool) -> bool:
+    """Whether a line above the table is safe to pass over, and not its damaged first row."""
+    filled = [cell for cell in row if cell]
+    values = [cell for cell in filled if is_number(cell) or _MISSING.fullmatch(cell)]
+    if 2 * len(values) < len(filled):
+        return not any(map(_FORMATTED_NUMBER.fullmatch, filled[:1])) or len(filled) > 1
+    return len(values) < len(filled) and not numbers_are_whole and all(map(_WHOLE.fullmatch, values))
+
+
+def _counts_columns(row: list[str]) -> bool:
+    """pandas numbers the columns that have no names."""
+    cells = row[1:] if row and not row[0] else row
+    starts = (0,) if cells is row else (0, 1)
+    return any(cells == [str(start + i) for i in range(len(cells))] for start in starts)
+
+
+def _count_labels(body: list[list[str]], width: int) -> int:
+    def is_label(cell: str) -> bool:
+        return not (is_number(cell) or _MISSING.fullmatch(cell) or _FORMATTED_NUMBER.fullmatch(cell))
+
+    return next((k for k in range(width) if not all(is_label(row[k]) for row in body)), width)
+
+
+def find_layout(
+    path: File, lines: list[Line], delimiter: str | None, decimal: str | None, header: bool | None
+) -> Layout:
+    delimiter = delimiter or _choose_delimiter(path, lines)
+    rows = [_cells(line, delimiter) for line in lines]
+    numeric = [row for row in rows if any(map(is_number, row))]
+    if not numeric:
+        raise problem(path, lines[-1].number, f"found no numbers up to here, but {lines[-1].text.strip()[:40]!r}")
+    width = Counter(map(len, numeric[len(numeric) // 3 :])).most_common(1)[0][0]
+    body = [row for row in numeric[len(numeric) // 3 :] if len(row) == width]
+    labels, whole = _count_labels(body, width), all(_WHOLE.fullmatch(row[-1]) for row in body)
+
+    def is_data(row: list[str]) -> bool:
+        return (len(row) == width and all(map(is_number, row[labels:]))) or not _is_title(row, whole)
+
+    first = next((i for i, row in enumerate(rows) if is_data(row)), rows.index(numeric[0]))
+    if header is None and width - 1 <= len(rows[first]) <= width and _counts_columns(rows[first]):
+        header = not rows[first][0] or ((first == 0 or len(rows[first - 1]) != width) and not whole)
+        if header and width == 1:
+            cause = "'0' may be a value, or pandas' name for the column"
+            raise problem(path, lines[first].number, f"{cause}: say whether there is a header")
+    elif header and first > 0 and width - 1 <= len(rows[first - 1]) <= width:
+        header = False  # it has been found already
+    first += bool(header)
+    if first == len(rows):
+        raise problem(path, lines[-1].number, "there are no rows below this header")
+    above = [row for row in rows[:first] if row and width - 1 <= len(row) <= width and all(row[1:])]
+    names = [""] * (width - len(above[-1])) + above[-1] if above else None
+    if first and len(rows[first - 1]) > width and len(next(split([lines[first].text], delimiter))) > width:
+        names, width = rows[first - 1], len(rows[first - 1])  # so that an empty last column is reported
+    if above and len(above[-1]) < width:
+        # R leaves out the name of its row names. Without those, this line is a title.
+        distinct = {row[0] for row in body if _WHOLE.fullmatch(row[0])}
+        names = names if labels or len(distinct) == len(body) else None
+    decimal = decimal or _choose_decimal(path, lines[first:], rows[first:], delimiter)
+    return Layout(delimiter, decimal, first, width, names, labels)

@@ -1,0 +1,64 @@
+"""CmdStan's diagnostic files: the sampler's columns, then the unconstrained parameters, their momenta and g."""
+
+import re
+
+import numpy as np
+import torch
+
+from stein_ext.readers.draws import Draws, File, join
+from stein_ext.readers.layout import problem
+from stein_ext.readers.table import Table, read_table
+
+_SETTING = re.compile(r"\W*(\w+)\s*=\s*(\w+)")
+# Ordinary output has the same three groups if its parameters are named a, p_a and g_a.
+_ORDINARY_OUTPUT = re.compile(r"\W*(Adaptation terminated|Step size =|start_datetime|stanc_version)")
+_ADVICE = "run CmdStan with `output diagnostic_file=FILE`, and pass that file"
+
+
+def read_stan(*paths: File) -> Draws:
+    """One chain per diagnostic file, after warm-up and on the unconstrained scale, with the scores -g."""
+    return join(paths, [stan_draws(read_table(path)) for path in paths])
+
+
+def is_stan(table: Table) -> bool:
+    return "lp__" in (table.names or ())
+
+
+def stan_draws(table: Table) -> Draws:
+    if table.names is None or not is_stan(table):
+        raise ValueError(f"{table.path} is not from CmdStan, since it has no column lp__: {_ADVICE}")
+    first = 1 + max(column for column, name in enumerate(table.names) if name.endswith("__"))
+    d = (len(table.names) - first) // 3
+    names = table.names[first : first + d]
+    expected = [prefix + name for prefix in ("", "p_", "g_") for name in names]
+    if not d or table.names[first:] != expected or any(map(_ORDINARY_OUTPUT.match, table.comments)):
+        raise ValueError(f"{table.path} is ordinary Stan output, which holds no gradients: {_ADVICE}")
+    rows, x, g = slice(_warm_up_rows(table), None), range(first, first + d), range(first + 2 * d, first + 3 * d)
+    table.check_finite(rows, [*x, *g])
+    points, potential = (torch.from_numpy(np.take(table.values[rows], columns, 1))[None] for columns in (x, g))
+    return Draws(points, potential.neg_(), tuple(names), True)
+
+
+def _warm_up_rows(table: Table) -> int:
+    """No comment marks their end, so they are counted from the settings."""
+    settings = {match[1]: match[2] for comment in table.comments if (match := _SETTING.match(comment))}
+    counts = [settings.get(name, "") for name in ("num_samples", "num_warmup", "thin")]
+    if not all(map(str.isdecimal, counts)) or "save_warmup" not in settings or int(counts[2]) == 0:
+        names = table.names or []
+        if "stepsize__" in names and np.ptp(table.values[:, names.index("stepsize__")]) > 0:
+            raise ValueError(
+                f"{table.path} has lost CmdStan's comments, which tell its warm-up from its draws: "
+                "pass the diagnostic_file as it was written"
+            )
+        return 0
+    samples, warm_up, thin = map(int, counts)
+    skipped = -(-warm_up // thin) if settings["save_warmup"].lower() in ("1", "true") else 0
+    promised, found = skipped - (-samples // thin), len(table.values)
+    finished = any("Elapsed Time" in comment for comment in table.comments)
+    if found > promised or (found < promised and (skipped or not finished)):
+        cause = "is cut short" if found < promised and not finished else "has been edited"
+        counted = f"it has {found:,} rows, but its settings give {promised:,}"
+        raise problem(table.path, int(table.lines[-1]), f"the file {cause}: {counted}")
+    if found == skipped:
+        raise ValueError(f"{table.path} holds only warm-up")
+    return skipped

@@ -1,0 +1,128 @@
+"""Parses delimited text into a table of numbers, remembering the line of each row."""
+
+import itertools
+import re
+from array import array
+from collections.abc import Iterable, Iterator
+from csv import Error as CsvError
+from typing import NamedTuple
+
+import numpy as np
+
+from stein_ext._inputs import check_choice
+from stein_ext.readers.draws import File
+from stein_ext.readers.layout import DELIMITERS, Layout, Line, find_layout, is_number, problem, split
+
+_LINES_INSPECTED = 200
+_CHARACTERS_INSPECTED = 2**20
+# A spreadsheet quotes a comment that holds its delimiter, and writes errors as #N/A or #DIV/0!.
+_COMMENT = re.compile(r'\s*"?(#(?!N/A|[A-Z/0]+[!?])|%|//)')
+_TRAILING_COMMENT = re.compile(r"\s#(?!N/A|[A-Z/0]+[!?])[^\"]*$")
+_INDEX_NAME_IN_COMMENT = re.compile(r"[\s\"]*#[,;\t]")
+_PLAIN_NUMBER = str.maketrans("−dD,", "-ee.")
+
+
+class Table(NamedTuple):
+    path: File
+    values: np.ndarray  # without the leading columns of labels
+    names: list[str] | None
+    lines: np.ndarray
+    comments: list[str]
+    has_labels: bool
+
+    def check_finite(self, rows: slice, columns: list[int]) -> None:
+        bad = ~np.isfinite(self.values[rows])[:, columns]
+        if bad.any():
+            row, column = divmod(int(bad.argmax()), len(columns))
+            value = self.values[rows][row, columns[column]]
+            raise problem(self.path, int(self.lines[rows][row]), f"{value} is not a finite number")
+
+
+def _significant(path: File, file: Iterable[str], comments: list[str]) -> Iterator[Line]:
+    for number, text in enumerate(file, 1):
+        if "\0" in text:
+            raise problem(path, number, "this is not UTF-8 text; save it as that, or as .npy")
+        if _COMMENT.match(text) and not _INDEX_NAME_IN_COMMENT.match(text):
+            comments.append(text)
+        elif text.strip(' \t\n,;|"\xa0\x1a'):
+            yield Line(number, _TRAILING_COMMENT.sub("\n", text) if "#" in text else text)
+
+
+def _parse_slowly(path: File, line: Line, cells: list[str], layout: Layout) -> list[float]:
+    """Reads a row that is unusual, or says what is wrong with it."""
+    cells = [cell.strip() for cell in cells]
+    if len(cells) < layout.width or any(cells[layout.width :]):
+        cause = f"has {len(cells)} cells where the other rows have {layout.width}"
+        is_cut = len(cells) < layout.width and not line.text.endswith("\n")
+        raise problem(path, line.number, f"the file is cut short: this row {cause}" if is_cut else f"this row {cause}")
+    values = []
+    for column, cell in enumerate(cells[layout.labels : layout.width], 1 + layout.labels):
+        if not cell:
+            raise problem(path, line.number, f"the cell in column {column} is empty")
+        if not is_number(cell):
+            raise problem(path, line.number, f"{cell[:40]!r} in column {column} is not a finite number")
+        if ("." if layout.decimal == "," else ",") in cell:
+            raise problem(path, line.number, f"{cell!r} does not have the file's decimal mark, {layout.decimal!r}")
+        values.append(float(cell.translate(_PLAIN_NUMBER)))
+    return values
+
+
+def _check_last_number(path: File, head: list[Line], last: Line, layout: Layout) -> None:
+    """A file can also be cut inside its last number."""
+    others = [line for line in head if line is not last]
+    if last.text.endswith("\n") or len(others) < 10:
+        return
+    rows = split((line.text for line in [*others, last]), layout.delimiter)
+    *lengths, length = (len(row[layout.width - 1].strip().lstrip("-+−")) for row in rows)
+    if length < min(lengths) - (0 if min(lengths) == max(lengths) else 2):
+        cause = "the file seems cut short: its last number is shorter than the others. If it is whole, end the line"
+        raise problem(path, last.number, cause)
+
+
+def _parse(path: File, lines: Iterator[Line], layout: Layout) -> tuple[np.ndarray, np.ndarray, Line]:
+    values, numbers = array("d"), array("q")
+    lines, copies = itertools.tee(lines)
+    rows = split((line.text for line in copies), layout.delimiter)
+    first, width, with_commas = layout.labels, layout.width, layout.decimal == ","
+    for line in lines:
+        if line.text.count('"') % 2:
+            raise problem(path, line.number, "a quotation mark is not closed")
+        try:
+            cells = next(rows)
+        except CsvError as error:
+            raise problem(path, line.number, str(error)) from error
+        try:
+            plain = cells[first:width]
+            if len(cells) < width or any(cells[width:]) or "_" in line.text or (with_commas and "." in line.text):
+                raise ValueError
+            values.extend(list(map(float, [cell.replace(",", ".") for cell in plain] if with_commas else plain)))
+        except ValueError:
+            values.extend(_parse_slowly(path, line, cells, layout))
+        if first and is_number(cells[first - 1].strip()):
+            raise problem(path, line.number, f"column {first} has a number here, but labels in other rows")
+        numbers.append(line.number)
+    return np.frombuffer(values).reshape(len(numbers), -1), np.frombuffer(numbers, np.int64), line
+
+
+def read_table(
+    path: File, delimiter: str | None = None, decimal: str | None = None, header: bool | None = None
+) -> Table:
+    check_choice(delimiter, "delimiter", (None, *DELIMITERS))
+    check_choice(decimal, "decimal", (None, ".", ","))
+    check_choice(header, "header", (None, True, False))
+    comments: list[str] = []
+    # Only names and comments can hold other characters than ASCII's, so theirs need not be valid.
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        lines, head, size = _significant(path, file, comments), [], 0
+        for line in lines:
+            head.append(line)
+            size += len(line.text)
+            if len(head) >= (_LINES_INSPECTED if size < _CHARACTERS_INSPECTED else 12):
+                break
+        if not head:
+            raise ValueError(f"{path} has no rows")
+        layout = find_layout(path, head, delimiter, decimal, header)
+        head = head[layout.first_row :]
+        values, numbers, last = _parse(path, itertools.chain(head, lines), layout)
+    _check_last_number(path, head, last, layout)
+    return Table(path, values, layout.names and layout.names[layout.labels :], numbers, comments, layout.labels > 0)

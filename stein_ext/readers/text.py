@@ -1,0 +1,73 @@
+"""Delimited text: which of a table's columns are coordinates."""
+
+import re
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stein_ext._inputs import check_choice
+from stein_ext.readers.draws import File
+from stein_ext.readers.layout import problem
+from stein_ext.readers.table import Table, read_table
+
+_UNNAMED = re.compile(r"|Unnamed: \d+(\.\d+)?|\.\.\.1")
+_INDEX_NAME = re.compile(
+    r"X|#|(?i:(.*[\W_])?(index|idx|id|row|rowname|rownames|iter|iteration|draw|chain|sample|step|obs|no|nr|number)\W*)"
+)
+_SURE_COUNT = 8  # this many rows count up from 0 or 1 by design, not by chance
+
+
+def read_text(
+    path: File,
+    *,
+    delimiter: str | None = None,
+    decimal: str | None = None,
+    header: bool | None = None,
+    index: bool | None = None,
+) -> Tensor:
+    """The `(n, d)` float64 coordinates in a delimited text file, without its titles, header and row names.
+
+    The options are for files that are ambiguous without them. `index` says whether the first column
+    names the rows.
+    """
+    return coordinates(read_table(path, delimiter, decimal, header), index)[0]
+
+
+def coordinates(table: Table, index: bool | None) -> tuple[Tensor, tuple[str, ...] | None]:
+    check_choice(index, "index", (None, True, False))
+    kept = list(range(table.values.shape[1]))
+    if index and not table.has_labels:
+        del kept[0]
+    if index is not False:
+        kept = [column for column in kept if not _is_index(table, column, index is None)]
+    if not kept:
+        raise problem(table.path, int(table.lines[0]), "there is no column besides the index")
+    table.check_finite(slice(None), kept)
+    values = table.values if len(kept) == table.values.shape[1] else np.take(table.values, kept, 1)
+    return torch.from_numpy(values), (table.names and tuple(table.names[column] for column in kept)) or None
+
+
+def _is_index(table: Table, column: int, ask: bool) -> bool:
+    """The model has a density, so a column of whole numbers that count or name the rows is not a coordinate."""
+    values, name = table.values[:, column], table.names[column] if table.names else None
+    if name is not None and _UNNAMED.fullmatch(name) and (name or (column == 0 and not table.has_labels)):
+        return True
+    if table.values.shape[1] == 1 or not (np.isfinite(values).all() and (values == values.round()).all()):
+        return False
+    steps = np.diff(values)
+    counts = len(values) > 1 and values[0] in (0, 1) and (steps == 1).all()
+    if name and _INDEX_NAME.fullmatch(name) and (counts or name != "X"):
+        return True
+    if counts and not name and len(values) >= _SURE_COUNT:
+        return True
+    is_ordered = len(values) > 2 and (steps > 0).all()
+    is_unique = len(values) >= _SURE_COUNT and len(np.unique(values)) == len(values)
+    is_grouped = len(values) >= _SURE_COUNT and values[0] in (0, 1) and np.isin(steps, (0, 1)).all() and steps.any()
+    if ask and (counts or is_unique or is_grouped or (column == 0 and is_ordered)):
+        title = repr(name) if name else column + 1 + table.has_labels
+        shown = ", ".join(f"{value:.0f}" for value in values[:3])
+        cause = f"column {title} ({shown}, ...) may be an index or a coordinate"
+        advice = "say whether there is an index" if column == 0 else "name it 'index', or say that there is no index"
+        raise problem(table.path, int(table.lines[0]), f"{cause}: {advice}")
+    return False

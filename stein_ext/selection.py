@@ -1,0 +1,79 @@
+"""Choosing or weighting the points of a sample so that they represent the model better."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stein_ext import _ops, _simplex
+from stein_ext._inputs import BackendName, as_count, as_points, as_positive, check_run_options
+from stein_ext._progress import Progress
+from stein_ext.discrepancies import stein_diagonal, stein_gram, stein_matvec
+from stein_ext.kernels import Kernel, as_kernel, kernel_arguments
+from stein_ext.scores import scores_at
+
+_LANDMARKS = 256
+
+
+def thin(
+    x: Any,
+    score: Any,
+    m: int,
+    kernel: Kernel | None = None,
+    *,
+    backend: BackendName = "auto",
+    progress: bool | None = None,
+) -> Tensor:
+    """Greedy Stein thinning: `m` row indices, each lowering the KSD of those chosen as far as one can.
+
+    It takes O(nm) time. A row may be chosen again, and a tie goes to the first index.
+
+    >>> thin([-3.0, -1.0, 0.0, 1.0], lambda x: -x, 3, IMQ(1.0))
+    tensor([2, 1, 3])
+    """
+    check_run_options(backend, progress)
+    x, m = as_points(x), as_count(m, "m")
+    scores = scores_at(x, score, backend).detach()
+    return _ops.thin(x.detach()[None], scores[None], m, *kernel_arguments(kernel, x, backend), backend, progress)[0]
+
+
+def stein_weights(
+    x: Any,
+    score: Any,
+    kernel: Kernel | None = None,
+    *,
+    tolerance: float | None = None,
+    max_steps: int = 500,
+    backend: BackendName = "auto",
+    progress: bool | None = None,
+) -> Tensor:
+    """The `(n,)` weights on the simplex that minimise the KSD, at one float64 `stein_matvec` a step.
+
+    It stops once the duality gap proves that wᵀUw is above its minimum by at most `tolerance` times
+    the squared KSD of equal weights. That is 1e-8 by default up to 1,000 points, and 1e-3 for more.
+    It warns if `max_steps` do not get there.
+    """
+    check_run_options(backend, progress)
+    given, max_steps = as_points(x), as_count(max_steps, "max_steps")
+    n = len(given)
+    tolerance = (1e-8 if n <= 1000 else 1e-3) if tolerance is None else as_positive(tolerance, "tolerance")
+    scores = scores_at(given, score, backend).detach().double()
+    kernel, x = as_kernel(kernel).resolved(given, backend=backend), given.detach().double()
+    options: dict[str, Any] = {"backend": backend, "progress": False}
+    with torch.no_grad(), Progress("Stein weights", progress, max_steps) as bar:
+        diagonal = stein_diagonal(x, scores, kernel, backend)
+        landmarks = torch.linspace(0, n - 1, min(n, _LANDMARKS), dtype=torch.float64, device=x.device).round().long()
+        columns = stein_gram(x, scores, kernel, y=x[landmarks], score_y=scores[landmarks], **options)
+        weights, excess = _simplex.minimise(
+            lambda w: stein_matvec(x, scores, w, kernel, **options),
+            *(diagonal, columns, landmarks, tolerance, max_steps, bar),
+        )
+    if excess > tolerance:
+        warnings.warn(
+            f"stein_weights stopped after max_steps={max_steps} with a gap of {excess:.1e}, above "
+            f"tolerance={tolerance:g}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return weights.to(given.dtype)
