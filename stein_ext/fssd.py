@@ -23,7 +23,8 @@ from stein_ext.results import SteinTestResult
 _FEWEST_POINTS = 10
 _VALUES_AT_ONCE = 2**19
 _TRAINING_VALUES = 2**21  # of the features, which the optimisation holds whole
-STEPS, RATE, REG = 50, 0.1, 0.1
+_STEPS, _RATE = 40, 0.2
+_FIRST_FACTOR = 1 / 8  # at the median itself, all the locations see much the same
 
 
 def fssd_test(
@@ -114,17 +115,18 @@ def _optimised(problem: Problem, tune_bandwidth: bool) -> tuple[Tensor, float]:
     """The locations and the bandwidth's factor that raise FSSD² over its standard deviation."""
     start, n = problem.rows.x.double(), problem.columns.n
     spread = problem.columns.x.double().std(1, keepdim=True)
-    shift, log_factor = torch.zeros_like(start, requires_grad=True), start.new_zeros((), requires_grad=True)
-    optimiser = torch.optim.Adam([shift, log_factor] if tune_bandwidth else [shift], RATE, maximize=True)
-    for step in range(STEPS):
-        optimiser.param_groups[0]["lr"] = RATE * min(1, 3 * (STEPS - step) / STEPS)
+    shift = torch.zeros_like(start, requires_grad=True)
+    log_factor = start.new_full((), math.log(_FIRST_FACTOR) if tune_bandwidth else 0, requires_grad=True)
+    optimiser = torch.optim.Adam([shift, log_factor] if tune_bandwidth else [shift], _RATE, maximize=True)
+    for step in range(_STEPS):
+        optimiser.param_groups[0]["lr"] = _RATE * min(1, 3 * (_STEPS - step) / _STEPS)
         with torch.enable_grad():
             at = start + spread * shift
             moved = replace(problem, rows=Sample(at, at), bandwidth=problem.bandwidth * log_factor.exp())
             tau = _features(moved, slice(None)).flatten(1)
             mean, size = tau.mean(0), tau.square().sum() / n
-            # The second term is of the order of the variance under the model, where the first vanishes.
-            variance = 4 * (tau @ mean).var() + REG * size**2 / n
+            # The second term keeps the ratio finite under the model, where the first vanishes.
+            variance = 4 * (tau @ mean).var() + 1e-3 * size**2 / n
             optimiser.zero_grad()
             ((n * mean @ mean - size) / (n - 1) / variance.sqrt()).backward()
         if not all(is_finite(value.grad) for value in (shift, log_factor) if value.grad is not None):

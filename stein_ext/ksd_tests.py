@@ -22,7 +22,8 @@ from stein_ext.kernels import Kernel, as_kernel, kernel_arguments
 from stein_ext.results import SteinTestResult
 from stein_ext.scores import is_model, scores_at
 
-_BANDWIDTH_FACTORS = [2.0**power for power in range(-7, 3)]
+# Any narrower, and in few dimensions the closest pairs decide, which makes the bootstrap conservative.
+_BANDWIDTH_FACTORS = [16 ** (power / 9 - 1) for power in range(10)]
 
 
 @torch.no_grad()
@@ -116,7 +117,7 @@ def aggregated_ksd_test(
 ) -> SteinTestResult:
     """KSDAgg (Schrab et al. 2022): `ksd_test` at many bandwidths, with one verdict of level `alpha`.
 
-    `bandwidths` default to the kernel's own times 2⁻⁷, ..., 2². All share their Rademacher signs. The
+    `bandwidths` default to the kernel's own times ten factors from 1/16 to 1. All share their Rademacher signs. The
     statistic is -log of the least single p-value, and each draw is treated likewise, which is the joint
     correction. The result's `kernel` has the most significant bandwidth, and `singles` has every one.
     """

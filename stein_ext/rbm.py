@@ -155,12 +155,12 @@ def _gibbs(
     root = torch.linalg.qr(weight, mode="r").R
     # In terms of on = (h + 1) / 2, which is 1 with probability sigmoid(2 · inputs).
     coupling, offset = 4 * root.mT @ root, 2 * ((b - weight.sum(-1)[..., None, :]) @ weight + c)
-    logits, root = 2 * (x @ weight + c), 2 * root
+    logits, root, stream = 2 * (x @ weight + c), 2 * root, _random.Stream(weight, generator)
     for sweep in range(1, sweeps + 1):
         # The clamp keeps clear of denormals, and the ceiling of a comparison's conversions. Both are slow.
-        on = logits.clamp_(-40, 40).sigmoid_().sub_(_random.uniform(logits.shape, weight, generator)).ceil_()
+        on = logits.clamp_(-40, 40).sigmoid_().sub_(stream.uniform(logits.shape)).ceil_()
         if sweep < sweeps:
-            noise = _random.normal((*shape[:-1], root.shape[-2]), weight, generator)
+            noise = stream.normal((*shape[:-1], root.shape[-2]))
             logits = (on @ coupling).add_(noise @ root).add_(offset)
         bar.advance(1)
     return ((2 * on - 1) @ weight.mT).add_(b).add_(_random.normal(shape, weight, generator))

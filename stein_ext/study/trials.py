@@ -1,6 +1,7 @@
 """The study's design, and one batch of its trials."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,9 @@ PENALTIES = (0.1, 1.0, 10.0)
 POSTER_SPLIT = (0.8, 0.1, 0.1)
 ALPHAS = {"poster": 0.1, "published": 0.05}
 _SIZES = ((50, 40), (100, 80), (200, 100))
-_SWEEPS = 100  # enough for the right level; the original has 2,000
+# 100 sweeps give the right level. The chains go on gathering in fewer modes, which raises every test's power, so
+# the published rates need their 2,000.
+_SWEEPS = {"poster": 100, "published": 2000}
 _TRIALS_AT_ONCE = 10  # enough to amortise Python, and few enough to stay in cache
 
 
@@ -40,9 +43,9 @@ class Batch(NamedTuple):
 
 
 def plan(trials: int) -> list[Batch]:
-    """The poster's grid, then the published protocol at twice the trials, as its KSD row had."""
+    """The poster's grid, then the published protocol."""
     cells = [("poster", *size, sigma, trials) for size in _SIZES for sigma in (0.0, 0.02, 0.04, 0.06)]
-    cells += [("published", *_SIZES[0], sigma, 2 * trials) for sigma in (0.0, 0.01, 0.02, 0.03, 0.04)]
+    cells += [("published", *_SIZES[0], sigma, trials) for sigma in (0.0, 0.01, 0.02, 0.03, 0.04)]
     return [
         Batch(protocol, d, hidden, sigma, first, min(_TRIALS_AT_ONCE, count - first))
         for protocol, d, hidden, sigma, count in cells
@@ -57,13 +60,12 @@ def _poster_models(batch: Batch, generator: torch.Generator) -> tuple[GaussBernR
     return data, data.perturbed(batch.sigma, generator=generator)
 
 
-def _published_models(batch: Batch) -> tuple[GaussBernRBM, GaussBernRBM]:
+def published_models(sigma: float, shape: tuple[int, int] = _SIZES[0]) -> tuple[GaussBernRBM, GaussBernRBM]:
     """The one RBM and the one perturbation on which Schrab et al. measured their rates, with the data perturbed."""
-    state, shape = np.random.RandomState(0), (batch.d, batch.hidden)
+    state = np.random.RandomState(0)
     weight = state.choice([-1.0, 1.0], shape)
     b, c, noise = (state.standard_normal(size) for size in (*shape, shape))
-    data, model = (np.tile(B, (batch.trials, 1, 1)) for B in (weight + batch.sigma * noise, weight))
-    return GaussBernRBM(data, b, c).float(), GaussBernRBM(model, b, c).float()
+    return GaussBernRBM(weight + sigma * noise, b, c).float(), GaussBernRBM(weight, b, c).float()
 
 
 def _learn(x: Tensor, scores: Tensor, sizes: list[int], penalty: float, generator: torch.Generator) -> Critic:
@@ -81,8 +83,9 @@ def _t_values(x: Tensor, scores: Tensor, critic: Critic, held_out: int) -> list[
 
 def _pvalues(batch: Batch, generator: torch.Generator) -> Iterator[tuple[str, list[float]]]:
     poster = batch.protocol == "poster"
-    data, model = _poster_models(batch, generator) if poster else _published_models(batch)
-    x = data.sample(POINTS, burn_in=_SWEEPS, generator=generator, progress=False)
+    data, model = _poster_models(batch, generator) if poster else published_models(batch.sigma, (batch.d, batch.hidden))
+    draw = partial(data.sample, POINTS, burn_in=_SWEEPS[batch.protocol], generator=generator, progress=False)
+    x = draw() if poster else torch.stack([draw() for _ in range(batch.trials)])
     scores, data_scores = model.score(x), data.score(x)
     yield "ksd", [ksd_test(*trial, generator=generator).pvalue for trial in zip(x, scores, strict=True)]
 
