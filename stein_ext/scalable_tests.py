@@ -42,9 +42,11 @@ def linear_ksd_test(
     x, scores = independent_sample(x, score, backend)
     select(backend, x.device)
     kernel, m = as_kernel(kernel).resolved(x, backend=backend), len(x) // 2
-    halves = x[None, :m], scores[None, :m], x[None, m : 2 * m], scores[None, m : 2 * m]
+    first, second = (None, slice(m)), (None, slice(m, 2 * m))
     with torch.no_grad():
-        problem = make_problem(*halves, *kernel_arguments(kernel, x, backend))
+        problem = make_problem(
+            x[first], scores[first], x[second], scores[second], *kernel_arguments(kernel, x, backend)
+        )
         values = without_overflow(direct.paired_values, problem, torch.float64)[0]
     statistic, largest = values.mean().item(), values.abs().max()
     if largest == 0:
