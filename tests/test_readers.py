@@ -103,6 +103,8 @@ FAULTS = {
     "0.5,0.5\n#N/A,0.5\n0.5,0.5\n": "line 2: '#N/A' in column 1",
     "0.5,0.5\n1_0,0.5\n0.5,0.5\n": "line 2: '1_0' in column 1",
     "a,b\n0.5,0.5\n0.5,nan\n0.5,0.5\n": "line 3: nan is not a finite number",
+    "mu\nabout 0.125\n0.5\n0.5\n": "line 2: 'about 0.125' in column 1",
+    'mu\n""\n0.5\n0.5\n': "line 2: the cell in column 1 is empty",
     "5%,0.5\n6%,0.5\n": "line 1: '5%' in column 1",
     '0.5,0.5\n"0.5,0.5\n0.5,0.5\n': "line 2: a quotation mark is not closed",
     "0,5;1,5\n0,5;1.500\n": "line 2: '1.500' does not have the file's decimal mark",

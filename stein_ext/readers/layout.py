@@ -13,6 +13,7 @@ _NUMBER = re.compile(r"[-+−]?(\d+(\.\d*|,\d+)?|[.,]\d+)([eEdD][-+−]?\d+)?")
 _WHOLE = re.compile(r"[-+]?\d+")
 _MISSING = re.compile(r"[-+]?(nan|inf|infinity)|n/?a|null|none|#.*", re.IGNORECASE)
 _FORMATTED_NUMBER = re.compile(r"[^\w]*\d[\d.,'’\s]*[^\w]*")
+_MEASUREMENT = re.compile(r"(?<![\w.])\d+\W\d{3}")
 _THOUSANDS = re.compile(r"[-+−]?[1-9]\d{0,2},\d{3}")
 
 
@@ -87,7 +88,7 @@ def _is_title(row: list[str], numbers_are_whole: bool) -> bool:
     filled = [cell for cell in row if cell]
     values = [cell for cell in filled if is_number(cell) or _MISSING.fullmatch(cell)]
     if 2 * len(values) < len(filled):
-        return not any(map(_FORMATTED_NUMBER.fullmatch, filled[:1])) or len(filled) > 1
+        return not all(map(_FORMATTED_NUMBER.fullmatch, filled))
     return len(values) < len(filled) and not numbers_are_whole and all(map(_WHOLE.fullmatch, values))
 
 
@@ -95,7 +96,7 @@ def _counts_columns(row: list[str]) -> bool:
     """pandas numbers the columns that have no names."""
     cells = row[1:] if row and not row[0] else row
     starts = (0,) if cells is row else (0, 1)
-    return any(cells == [str(start + i) for i in range(len(cells))] for start in starts)
+    return bool(cells) and any(cells == [str(start + i) for i in range(len(cells))] for start in starts)
 
 
 def _count_labels(body: list[list[str]], width: int) -> int:
@@ -118,7 +119,9 @@ def find_layout(
     labels, whole = _count_labels(body, width), all(_WHOLE.fullmatch(row[-1]) for row in body)
 
     def is_data(row: list[str]) -> bool:
-        return (len(row) == width and all(map(is_number, row[labels:]))) or not _is_title(row, whole)
+        cells = row[labels:] if len(row) == width else []
+        is_numeric = bool(cells) and all(is_number(cell) or _MEASUREMENT.search(cell) for cell in cells)
+        return is_numeric or not _is_title(row, whole)
 
     first = next((i for i, row in enumerate(rows) if is_data(row)), rows.index(numeric[0]))
     if header is None and width - 1 <= len(rows[first]) <= width and _counts_columns(rows[first]):

@@ -44,7 +44,7 @@ def _significant(path: File, file: Iterable[str], comments: list[str]) -> Iterat
             raise problem(path, number, "this is not UTF-8 text; save it as that, or as .npy")
         if _COMMENT.match(text) and not _INDEX_NAME_IN_COMMENT.match(text):
             comments.append(text)
-        elif text.strip(' \t\n,;|"\xa0\x1a'):
+        elif text.strip(' \t\n,;|"\xa0\x1a') or text.strip() == '""':  # the latter is pandas' missing value
             yield Line(number, _TRAILING_COMMENT.sub("\n", text) if "#" in text else text)
 
 
