@@ -70,7 +70,7 @@ def minimise(
     max_steps: int,
     progress: Progress,
 ) -> tuple[Tensor, float]:
-    """The weights, and a bound on their excess over the minimum, relative to the objective of equal weights."""
+    """The weights, and a bound on their excess over the minimum, relative to the scale of `stein_weights`."""
     unit = diagonal.min()
     c = (unit / diagonal).sqrt()
     model = _Model(columns.mul_(c[:, None] / unit).mul_(c[landmarks]), landmarks, c)
@@ -80,11 +80,15 @@ def minimise(
 
     y = v = 1 / (len(c) * c)
     at_y = at_v = times(v)
-    start = value = float(v @ at_v)
+    value = float(v @ at_v)
+    # A burn-in inflates the objective of equal weights, but not that of the best weights for the diagonal alone.
+    noise = min(value, 1 / float(c @ c))
+    if (at_inverse := times(inverse := c / (c @ c))) @ inverse < value:
+        y, v, at_y, at_v, value = inverse, inverse, at_inverse, at_inverse, float(at_inverse @ inverse)
     floor, momentum = 0.0, 0  # the best lower bound so far, and the steps since a restart
     ridge = max(1e-2, float((1 - model.factor.square().sum(1)).sum()) / len(landmarks))
     for _ in range(max_steps):
-        if value - floor <= tolerance * start:
+        if value - floor <= tolerance * max(value, noise):
             break
         new = model.step(y, at_y, ridge)
         at_new, move = times(new), new - y
@@ -102,4 +106,4 @@ def minimise(
             ridge *= 1 if momentum > 1 else 4
             y, at_y, momentum = v, at_v, 0
         progress.advance(1)
-    return c * v, (value - floor) / start if start > 0 else 0.0
+    return c * v, (value - floor) / max(value, noise) if value > 0 else 0.0

@@ -66,7 +66,7 @@ def fssd_test(
             held_out = _training_size(n, train_fraction, d * count)
             training, test = _random.permutation(n, x, generator).tensor_split([held_out])
             at, factor = _optimised(_problem(x[training], scores[training], at, kernel), tune_bandwidth)
-            kernel = kernel.with_bandwidth(factor * float(kernel.bandwidth))
+            kernel = kernel.with_bandwidth(factor * kernel_arguments(kernel, x, backend)[0].item())
             x, scores, at = x[test], scores[test], at.to(x.dtype)
             bar.advance(held_out)
         parts, eigenvalues = _summarise(_problem(x, scores, at, kernel), bar)
@@ -89,7 +89,7 @@ def _training_size(n: int, fraction: Any, features: int) -> int:
     if min(size, n - size) < _FEWEST_POINTS:
         raise ValueError(
             f"x has too few points to optimise the locations: {n} give {size} for training and {n - size} for "
-            f"testing, and each needs {_FEWEST_POINTS}; pass optimise=False"
+            f"testing, and each needs {_FEWEST_POINTS}. Use another test, or optimise=False"
         )
     return size
 

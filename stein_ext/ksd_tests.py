@@ -128,7 +128,7 @@ def aggregated_ksd_test(
     n = len(x)
     test.check_fits(n, x.device)
     if bandwidths is None:
-        middle = float(kernel.resolved(x, backend=backend).bandwidth)
+        middle = kernel_arguments(kernel.resolved(x, backend=backend), x, backend)[0].item()
         bandwidths = [middle * factor for factor in _BANDWIDTH_FACTORS]
     bandwidths = as_real_tensor(bandwidths, "bandwidths")
     if bandwidths.ndim != 1 or len(bandwidths) == 0:

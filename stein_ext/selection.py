@@ -51,13 +51,15 @@ def stein_weights(
     """The `(n,)` weights on the simplex that minimise the KSD, at one float64 `stein_matvec` a step.
 
     It stops once the duality gap proves that wᵀUw is above its minimum by at most `tolerance` times
-    the squared KSD of equal weights. That is 1e-8 by default up to 1,000 points, and 1e-3 for more.
-    It warns if `max_steps` do not get there.
+    the larger of itself and 1 / Σ(1 / uᵢᵢ), which is about the squared KSD of n independent draws from the
+    model. It warns if `max_steps` do not get there. The default is 0.01; up to 1,000 points, the steps then go
+    on towards 1e-8.
     """
     check_run_options(backend, progress)
     given, max_steps = as_points(x), as_count(max_steps, "max_steps")
-    n = len(given)
-    tolerance = (1e-8 if n <= 1000 else 1e-3) if tolerance is None else as_positive(tolerance, "tolerance")
+    n, by_default = len(given), tolerance is None
+    tolerance = 0.01 if tolerance is None else as_positive(tolerance, "tolerance")
+    aim = 1e-8 if by_default and n <= 1000 else tolerance
     scores = scores_at(given, score, backend).detach().double()
     kernel, x = as_kernel(kernel).resolved(given, backend=backend), given.detach().double()
     options: dict[str, Any] = {"backend": backend, "progress": False}
@@ -67,7 +69,7 @@ def stein_weights(
         columns = stein_gram(x, scores, kernel, y=x[landmarks], score_y=scores[landmarks], **options)
         weights, excess = _simplex.minimise(
             lambda w: stein_matvec(x, scores, w, kernel, **options),
-            *(diagonal, columns, landmarks, tolerance, max_steps, bar),
+            *(diagonal, columns, landmarks, aim, max_steps, bar),
         )
     if excess > tolerance:
         warnings.warn(

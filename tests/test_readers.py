@@ -61,6 +61,7 @@ FORMS = {
     "dates": "day,a,b,c\n" + table(label=lambda i: f"2024-01-{i + 1:02}"),
     "pandas": ",0,1,2\n" + table(label=str),
     "pandas without index": "0,1,2\n" + table(),
+    "quoted numbers as names": '"1","2","3"\n' + table(),
     "pandas twice": ",Unnamed: 0,a,b,c\n" + table(label=lambda i: f"{i},{i}"),
     "counter": table(label=lambda i: f"{i + 1:.3e}"),
     "numbered": "#,a,b,c\n" + table(label=str),
@@ -105,6 +106,9 @@ FAULTS = {
     "a,b\n0.5,0.5\n0.5,nan\n0.5,0.5\n": "line 3: nan is not a finite number",
     "mu\nabout 0.125\n0.5\n0.5\n": "line 2: 'about 0.125' in column 1",
     'mu\n""\n0.5\n0.5\n': "line 2: the cell in column 1 is empty",
+    "0,1\n5,3\n5,4\n": "line 1: '0,1' may be",
+    "1,2\n0.5,3\n0.5,4\n": "line 1: '1,2' may be a value",
+    "x,y\n0.5+0i,0.3\n0.2+0i,0.9\n": "line 2: '0.5+0i' in column 1",
     "5%,0.5\n6%,0.5\n": "line 1: '5%' in column 1",
     '0.5,0.5\n"0.5,0.5\n0.5,0.5\n': "line 2: a quotation mark is not closed",
     "0,5;1,5\n0,5;1.500\n": "line 2: '1.500' does not have the file's decimal mark",
@@ -207,9 +211,13 @@ def test_other_stan_files(saved, message):
 def test_files_that_do_not_belong_together(saved):
     x, short = saved("a,b,c\n" + table()), saved(table(values=VALUES[1:]), "short.csv")
     scores, swapped = saved(table(values=-VALUES), "scores.csv"), saved("b,a,c\n" + table(), "swapped.csv")
+    indexed = saved(",a,b,c\n" + table(label=str), "indexed.csv")
+    shuffled = saved(",a,b,c\n" + table(label=lambda i: str(7 * i % 12)), "shuffled.csv")
     for arguments, message in [
         ((x, short), "has 12 rows and 3 columns, but the scores in .* have 11 rows"),
         ((x, swapped), "in another order"),
+        ((indexed, shuffled), "rows are in another order"),
+        ((saved("0.5\n\n1.5\n2.5\n", "a.csv"), saved("0.5\n1.5\n\n2.5\n", "b.csv")), "blank lines"),
         ((x, x), "both the points and their scores"),
         (([x, x], [scores, scores]), "the same draws"),
         (([x, short], [scores]), "2 files of points, but 1 of scores"),

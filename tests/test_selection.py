@@ -76,10 +76,19 @@ def test_weights_beyond_the_landmarks_with_repeats_and_outliers():
     x = torch.randn(900, 4, dtype=torch.float64) * 1.3 + 0.5
     x[:10] *= 300
     x[500:600] = x[400:500]
-    u, w = oracle.gram(se.IMQ(1.0), x, -x), se.stein_weights(x, -x, se.IMQ(1.0))
+    u, w = oracle.gram(se.IMQ(1.0), x, -x), se.stein_weights(x, -x, se.IMQ(1.0), max_steps=100)
     best = dense_weights(u)
     assert w @ u @ w <= best @ u @ best + 1e-8 * u.mean()
     assert (w @ x).abs().max() < 0.05
+
+
+def test_a_burn_in_does_not_stop_the_weights_early():
+    x = torch.randn(1200, 4, dtype=torch.float64) + 0.5
+    x[:40] = 1000 + 10 * x[:40]
+    kernel, w = se.IMQ(2.0), se.stein_weights(x, -x, se.IMQ(2.0))
+    u = se.stein_gram(x, -x, kernel)
+    best = dense_weights(u)
+    assert w @ u @ w - best @ u @ best <= 0.01 / u.diagonal().reciprocal().sum()
 
 
 def test_weights_of_one_point_and_of_too_few_steps():

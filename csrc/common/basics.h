@@ -6,14 +6,19 @@
 #ifdef __CUDACC__
 #define STEIN_INLINE __host__ __device__ __forceinline__
 #define STEIN_KERNEL_INLINE __device__ __forceinline__
+#elif defined(__SANITIZE_ADDRESS__)  // instrumented, the inlined kernels take minutes to compile
+#define STEIN_INLINE inline
+#define STEIN_KERNEL_INLINE inline
+#define STEIN_FLATTEN
 #else
 #define STEIN_INLINE inline __attribute__((always_inline))
 #define STEIN_KERNEL_INLINE STEIN_INLINE
+#define STEIN_FLATTEN __attribute__((flatten))
 #endif
 
 #if defined(__CUDA_ARCH__) || (defined(__clang__) && !defined(__CUDACC__))
 #define STEIN_UNROLL _Pragma("unroll")
-#elif defined(__CUDACC__) || defined(STEIN_EMULATED)
+#elif defined(__CUDACC__) || defined(STEIN_EMULATED) || defined(__SANITIZE_ADDRESS__)
 #define STEIN_UNROLL
 #else
 #define STEIN_UNROLL _Pragma("GCC unroll 16")

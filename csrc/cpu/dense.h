@@ -28,7 +28,7 @@ __attribute__((noinline)) void gram(const Task& task, const Tiles<T>& tiles) {
 }
 
 template <class T, class Layout>
-__attribute__((flatten)) void terms(const Task& task) {
+STEIN_FLATTEN void terms(const Task& task) {
   const Problem& problem = task.problem;
   const Panels<T, Layout> owners(problem, Side::owners, task.item);
   const Panels<T, Layout> sources(problem, Side::sources, task.item);

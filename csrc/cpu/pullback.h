@@ -64,7 +64,7 @@ class PullbackEngine {
   }
 
   template <int kCount>
-  __attribute__((noinline, flatten)) void stage(Side side, Index first, T* to) const {
+  __attribute__((noinline)) STEIN_FLATTEN void stage(Side side, Index first, T* to) const {
     using Wide = Pack<double, 1>;
     const auto exact = Panels<T, GeneralLayout<kPre>>(task_.problem, side, task_.item).exact;
     const double scale = scaling_.exact;
@@ -99,8 +99,8 @@ class PullbackEngine {
   }
 
   template <bool kAdd>
-  __attribute__((noinline, flatten)) void sum_pairs(const T* owners, Index begin, int count,
-                                                    PairSums<V>* __restrict out) const {
+  __attribute__((noinline)) STEIN_FLATTEN void sum_pairs(const T* owners, Index begin, int count,
+                                                         PairSums<V>* __restrict out) const {
     const Index end = lesser(begin + kLongestDepth, d_);
     if (end <= begin) __builtin_unreachable();
     for (int j = 0; j < count; j += kBlock) {
@@ -152,9 +152,10 @@ class PullbackEngine {
   }
 
   template <class Phi>
-  __attribute__((noinline, flatten)) void epilogue(Phi phi, const PairSums<V>* sums,
-                                                   const V* weights, int count,
-                                                   Coefficients& __restrict out, V* totals) const {
+  __attribute__((noinline)) STEIN_FLATTEN void epilogue(Phi phi, const PairSums<V>* sums,
+                                                        const V* weights, int count,
+                                                        Coefficients& __restrict out,
+                                                        V* totals) const {
     const PullOptions options = task_.job.pull;
     const double rest = scaling_.rest;
     const Index d = d_;
@@ -166,8 +167,9 @@ class PullbackEngine {
   }
 
   template <int kCoordinates>
-  __attribute__((noinline, flatten)) void apply(const T* owners, Index k, int count,
-                                                const Coefficients& coefficients, V* totals) const {
+  __attribute__((noinline)) STEIN_FLATTEN void apply(const T* owners, Index k, int count,
+                                                     const Coefficients& coefficients,
+                                                     V* totals) const {
     constexpr int kSums = Pull::kCoefficients;
     V sums[kCoordinates][kSums];
     STEIN_UNROLL

@@ -102,8 +102,8 @@ Index rbm_thread_values(const RbmJob& job) {
 }
 
 template <class T>
-__attribute__((flatten)) void rbm_block(const RbmJob& job, const PackedRbm<T>& rbm, const T* x,
-                                        Index count, T* scratch, T* out) {
+STEIN_FLATTEN void rbm_block(const RbmJob& job, const PackedRbm<T>& rbm, const T* x, Index count,
+                             T* scratch, T* out) {
   using Wide = Pack<T, 4>;
   using One = Pack<T, 1>;
   static_assert(kRbmBlock % 4 == 0);

@@ -10,10 +10,11 @@ constexpr Index kThinningTask = 2 * kOwnerAlignment;
 
 // Updates the objective of the points from `first` to `end`, and returns their least.
 template <bool kPreconditioned, class Phi>
-__attribute__((noinline, flatten)) double add_column(Phi phi, const Problem& problem, Index item,
-                                                     ExactPoints<kPreconditioned> exact,
-                                                     Index chosen, Index first, Index end,
-                                                     double* objective) {
+__attribute__((noinline)) STEIN_FLATTEN double add_column(Phi phi, const Problem& problem,
+                                                          Index item,
+                                                          ExactPoints<kPreconditioned> exact,
+                                                          Index chosen, Index first, Index end,
+                                                          double* objective) {
   using V = Pack<double, 2>;
   const double inverse_length = 1 / length_of(problem, item);
   const V twice(2 * amplitude_of(problem, item));

@@ -157,8 +157,9 @@ class TileEngine final : public Tiles<T> {
     }
   }
 
-  __attribute__((noinline, flatten)) void epilogue(Index first_source, const Products& products,
-                                                   V* __restrict u) const {
+  __attribute__((noinline)) STEIN_FLATTEN void epilogue(Index first_source,
+                                                        const Products& products,
+                                                        V* __restrict u) const {
     const Phi phi = phi_;
     for_each_source(first_source, products,
                     [&](int j, auto... pair) { u[j] = Layout::value(phi, pair...); });
@@ -166,7 +167,8 @@ class TileEngine final : public Tiles<T> {
 
   // Products, epilogue and sum in one pass, all in registers.
   template <bool kWeighted>
-  __attribute__((noinline, flatten)) V shallow_sum(Index first_source, const T* weights) const {
+  __attribute__((noinline)) STEIN_FLATTEN V shallow_sum(Index first_source,
+                                                        const T* weights) const {
     constexpr int kRows = kVectorBytes == 64 && Layout::kProducts < 4 ? 2 : 1;
     const Phi phi = phi_;
     const Index d = sources_.d, padded = sources_.padded;
@@ -201,8 +203,7 @@ class TileEngine final : public Tiles<T> {
     return sum;
   }
 
-  __attribute__((flatten)) std::uint32_t find_untrusted(Index first_source,
-                                                        const Products& products) const {
+  STEIN_FLATTEN std::uint32_t find_untrusted(Index first_source, const Products& products) const {
     if (!is_suspect(first_source)) return 0;
     std::uint32_t bits = 0;
     for_each_source(first_source, products, [&](int j, auto... pair) {
@@ -211,8 +212,8 @@ class TileEngine final : public Tiles<T> {
     return bits;
   }
 
-  __attribute__((noinline, flatten)) void recompute(std::uint32_t untrusted, Index first_source,
-                                                    V* u) const {
+  __attribute__((noinline)) STEIN_FLATTEN void recompute(std::uint32_t untrusted,
+                                                         Index first_source, V* u) const {
     for (int j = 0; j < kTileSources && first_source + j < task_.sources.end; j += 2) {
       if (!(untrusted >> j & 3)) continue;
       for_each_direct_pair(task_, owners_, sources_, first_source + j, [&](int lane, auto& sums) {

@@ -104,6 +104,8 @@ def _read(options: argparse.Namespace) -> Draws:
 def _kernel(x: Tensor, options: argparse.Namespace) -> se.Kernel:
     metric = None
     if options.preconditioner:
+        if len(x) < 2:
+            raise ValueError("--preconditioner needs at least 2 points")
         metric = x.double().var(0) if options.preconditioner == "variance" else x.double().T.cov().view(x.shape[1], -1)
     return KERNELS[options.kernel](options.bandwidth, preconditioner=metric)
 

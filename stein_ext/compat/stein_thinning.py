@@ -20,6 +20,8 @@ def _kernel(x: Tensor, preconditioner: Any, backend: BackendName) -> IMQ:
         shrinkage = math.log(min(1000, len(x))) if preconditioner == "sclmed" else 1
         return IMQ(median_bandwidth(x, backend=backend).item() / math.sqrt(shrinkage))
     if preconditioner == "smpcov":
+        if len(x) < 2:
+            raise ValueError("the preconditioner 'smpcov' needs at least 2 points")
         return IMQ(1.0, preconditioner=torch.atleast_2d(x.T.cov()))
     try:
         squared_length = float(preconditioner)

@@ -36,7 +36,7 @@ def read_draws(
         raise ValueError(f"there are {len(files)} files of points, but {len(score_files)} of scores")
 
     def read(path: File, score_path: File | None) -> Draws:
-        names = None
+        text = score_text = None
         if _is_numpy(path):
             x = read_named(path, array, _POINT_NAMES, True, "call it 'x', or give its name as the array")
         elif is_stan(table := read_table(path, **layout)):
@@ -45,24 +45,24 @@ def read_draws(
                 raise ValueError(f"{path} is a diagnostic file, which has its own scores: leave out {score_path}")
             return draws
         else:
-            x, names = coordinates(table, index)
+            x = (text := coordinates(table, index)).values
         if score_path is None and Path(path).suffix.lower() != ".npz":
             raise ValueError(f"{path} holds no scores: give a file of them with --scores, or as `scores`")
         source = score_path or path
         is_apart = not os.path.samefile(source, path)
-        if Path(source).suffix.lower() != ".npz" and not is_apart:
-            raise ValueError(f"{path} is given as both the points and their scores")
         if _is_numpy(source):
             advice = "call the scores 'score', give their name as the scores' array, or give a file of --scores"
             score = read_named(source, scores_array, _SCORE_NAMES, is_apart, advice)
         else:
-            score, score_names = coordinates(read_table(source, **layout), index)
-            if names and score_names and names != score_names and sorted(names) == sorted(score_names):
-                raise ValueError(f"{source} has the columns of {path} in another order")
+            score = (score_text := coordinates(read_table(source, **layout), index)).values
         x, score = _as_chains(x), _as_chains(score)
         if x.shape != score.shape:
             raise ValueError(f"{path} has {describe(x)}, but the scores in {source} have {describe(score)}")
-        return Draws(x, score, names)
+        if not is_apart and x.equal(score):
+            raise ValueError(f"one array in {path} is given as both the points and their scores")
+        if text and score_text and (cause := text.mismatch(score_text)):
+            raise ValueError(f"{path} and {source} do not pair up: {cause}")
+        return Draws(x, score, text.names if text else None)
 
     return join(files, [read(path, score_files[i] if score_files else None) for i, path in enumerate(files)])
 

@@ -13,6 +13,7 @@ _NUMBER = re.compile(r"[-+−]?(\d+(\.\d*|,\d+)?|[.,]\d+)([eEdD][-+−]?\d+)?")
 _WHOLE = re.compile(r"[-+]?\d+")
 _MISSING = re.compile(r"[-+]?(nan|inf|infinity)|n/?a|null|none|#.*", re.IGNORECASE)
 _FORMATTED_NUMBER = re.compile(r"[^\w]*\d[\d.,'’\s]*[^\w]*")
+_NUMBER_AND_MORE = re.compile(r"\W*(\d+[.,]\d+[^\d.].*|\d+[-+].*[ij]\)?)")  # such as a unit, or an imaginary part
 _MEASUREMENT = re.compile(r"(?<![\w.])\d+\W\d{3}")
 _THOUSANDS = re.compile(r"[-+−]?[1-9]\d{0,2},\d{3}")
 
@@ -92,16 +93,28 @@ def _is_title(row: list[str], numbers_are_whole: bool) -> bool:
     return len(values) < len(filled) and not numbers_are_whole and all(map(_WHOLE.fullmatch, values))
 
 
-def _counts_columns(row: list[str]) -> bool:
-    """pandas numbers the columns that have no names."""
-    cells = row[1:] if row and not row[0] else row
-    starts = (0,) if cells is row else (0, 1)
-    return bool(cells) and any(cells == [str(start + i) for i in range(len(cells))] for start in starts)
+def _is_numeric_header(path: File, lines: list[Line], row: list[str], body: list[list[str]], is_top: bool) -> bool:
+    """Whether the first of `lines`, whose cells are `row`, is a header of numbers."""
+    if len(lines) > 1 and lines[0].text.count('"') == 2 * len(row) > 0 and '"' not in lines[1].text[-3:]:
+        return not any("," in cell or "." in cell for cell in row)
+    names = row[1:] if row and not row[0] else row
+    start = next((i for i in (0, 1) if names and names == [str(i + k) for k in range(len(names))]), None)
+    if start is None or names is not row:
+        return start is not None
+    if not is_top or (start == 1 and len(row) == 1):
+        return False
+    others = [other for other in body if other is not row]
+    if start == 0 and len(row) > 1 and others and not any(all(map(_WHOLE.fullmatch, other)) for other in others):
+        return True  # as pandas numbers the columns that have no names
+    if start == 1 and all(all(map(_WHOLE.fullmatch, other)) for other in others):
+        return False
+    cause = f"{lines[0].text.strip()[:40]!r} may be a value, or a numbering of the columns"
+    raise problem(path, lines[0].number, f"{cause}: say whether there is a header")
 
 
 def _count_labels(body: list[list[str]], width: int) -> int:
     def is_label(cell: str) -> bool:
-        return not (is_number(cell) or _MISSING.fullmatch(cell) or _FORMATTED_NUMBER.fullmatch(cell))
+        return not any(kind.fullmatch(cell) for kind in (_NUMBER, _MISSING, _FORMATTED_NUMBER, _NUMBER_AND_MORE))
 
     return next((k for k in range(width) if not all(is_label(row[k]) for row in body)), width)
 
@@ -116,7 +129,7 @@ def find_layout(
         raise problem(path, lines[-1].number, f"found no numbers up to here, but {lines[-1].text.strip()[:40]!r}")
     width = Counter(map(len, numeric[len(numeric) // 3 :])).most_common(1)[0][0]
     body = [row for row in numeric[len(numeric) // 3 :] if len(row) == width]
-    labels, whole = _count_labels(body, width), all(_WHOLE.fullmatch(row[-1]) for row in body)
+    labels, whole = _count_labels(body, width), all(_WHOLE.fullmatch(cell) for row in body for cell in row[-2:])
 
     def is_data(row: list[str]) -> bool:
         cells = row[labels:] if len(row) == width else []
@@ -124,11 +137,9 @@ def find_layout(
         return is_numeric or not _is_title(row, whole)
 
     first = next((i for i, row in enumerate(rows) if is_data(row)), rows.index(numeric[0]))
-    if header is None and width - 1 <= len(rows[first]) <= width and _counts_columns(rows[first]):
-        header = not rows[first][0] or ((first == 0 or len(rows[first - 1]) != width) and not whole)
-        if header and width == 1:
-            cause = "'0' may be a value, or pandas' name for the column"
-            raise problem(path, lines[first].number, f"{cause}: say whether there is a header")
+    if header is None and width - 1 <= len(rows[first]) <= width:
+        is_top = first == 0 or len(rows[first - 1]) != width
+        header = _is_numeric_header(path, lines[first:], rows[first], body, is_top)
     elif header and first > 0 and width - 1 <= len(rows[first - 1]) <= width:
         header = False  # it has been found already
     first += bool(header)

@@ -1,6 +1,7 @@
 """Delimited text: which of a table's columns are coordinates."""
 
 import re
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +19,25 @@ _INDEX_NAME = re.compile(
 _SURE_COUNT = 8  # this many rows count up from 0 or 1 by design, not by chance
 
 
+class Coordinates(NamedTuple):
+    values: Tensor
+    names: tuple[str, ...] | None
+    index: np.ndarray  # the columns that were dropped
+    lines: np.ndarray
+
+    def mismatch(self, other: "Coordinates") -> str:
+        """Why the cells of two tables of one shape may not pair up."""
+        if self.names and other.names and self.names != other.names and sorted(self.names) == sorted(other.names):
+            return "their columns are in another order"
+        same_rows = np.array_equal(np.sort(self.index, 0), np.sort(other.index, 0))
+        if same_rows and not np.array_equal(self.index, other.index):
+            return "their rows are in another order"
+        gaps, other_gaps = np.diff(self.lines) > 1, np.diff(other.lines) > 1
+        if self.values.shape[1] == 1 and gaps.sum() == other_gaps.sum() and (gaps != other_gaps).any():
+            return "their blank lines, which may be missing values, are in different rows"
+        return ""
+
+
 def read_text(
     path: File,
     *,
@@ -31,10 +51,10 @@ def read_text(
     The options are for files that are ambiguous without them. `index` says whether the first column
     names the rows.
     """
-    return coordinates(read_table(path, delimiter, decimal, header), index)[0]
+    return coordinates(read_table(path, delimiter, decimal, header), index).values
 
 
-def coordinates(table: Table, index: bool | None) -> tuple[Tensor, tuple[str, ...] | None]:
+def coordinates(table: Table, index: bool | None) -> Coordinates:
     check_choice(index, "index", (None, True, False))
     kept = list(range(table.values.shape[1]))
     if index and not table.has_labels:
@@ -45,7 +65,8 @@ def coordinates(table: Table, index: bool | None) -> tuple[Tensor, tuple[str, ..
         raise problem(table.path, int(table.lines[0]), "there is no column besides the index")
     table.check_finite(slice(None), kept)
     values = table.values if len(kept) == table.values.shape[1] else np.take(table.values, kept, 1)
-    return torch.from_numpy(values), (table.names and tuple(table.names[column] for column in kept)) or None
+    names = tuple(table.names[column] for column in kept) if table.names else None
+    return Coordinates(torch.from_numpy(values), names, np.delete(table.values, kept, 1), table.lines)
 
 
 def _is_index(table: Table, column: int, ask: bool) -> bool:
