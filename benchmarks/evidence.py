@@ -13,7 +13,7 @@ import stein_ext as se
 from stein_ext.study.trials import published_models
 
 N, D = 1000, 5
-NULL_TRIALS, TRIALS = 1000, 100
+TRIALS = {"Gaussian 0": 1000, "RBM 0": 300}  # and 100 of the others
 POOL = 50  # samples' worth of RBM points, from which each trial draws its own, as in Schrab et al.
 TESTS: dict[str, Callable[[Tensor, Tensor], se.SteinTestResult]] = {
     "ksd": se.ksd_test,
@@ -30,12 +30,12 @@ CASES = ["Gaussian 0", "RBM 0", "RBM 0.01", "RBM 0.02", "RBM 0.03", "RBM 0.04", 
 PLOTTED = {"Gaussian 0.1": "Gaussian, shifted by 0.1", "Laplace 1": "Laplace", "RBM 0.02": "RBM, σ = 0.02"}
 
 
-def samples(family: str, size: float) -> Iterator[tuple[Tensor, Tensor]]:
+def samples(family: str, size: float, trials: int) -> Iterator[tuple[Tensor, Tensor]]:
     """`size` is the shift of the first coordinate, or the RBM's perturbation. At 0 the model is right."""
     if family == "RBM":
         data, model = (rbm.requires_grad_(False) for rbm in published_models(size))
         pool = torch.cat([data.sample(N, progress=False) for _ in range(POOL)])
-    for _ in range(TRIALS if size else NULL_TRIALS):
+    for _ in range(trials):
         if family == "RBM":
             yield (x := pool[torch.randperm(len(pool))[:N]]), model.score(x)
         elif family == "Laplace":
@@ -50,7 +50,7 @@ def run(case: str) -> dict[str, list[float]]:
     torch.manual_seed(CASES.index(case))
     family, size = case.split()
     outcomes: dict[str, list[tuple[bool, float]]] = {name: [] for name in TESTS}
-    for x, scores in samples(family, float(size)):
+    for x, scores in samples(family, float(size), TRIALS.get(case, 100)):
         for name, test in TESTS.items():
             start = time.perf_counter()
             outcomes[name].append((test(x, scores).reject, time.perf_counter() - start))

@@ -5,6 +5,7 @@ import torch
 from scipy.spatial.distance import pdist
 
 import stein_ext as se
+from stein_ext._ops.median import _middle_of_many
 
 
 @pytest.mark.parametrize(("n", "d"), [(2, 1), (3, 2), (4, 3), (33, 1), (66, 7), (1000, 3), (2345, 2)])
@@ -20,6 +21,14 @@ def test_it_is_numpys_median(target, dtype, n, d):
 def test_distances_whose_squares_leave_float32(target, scale):
     x = torch.randn(30, 2) * scale
     assert target(se.median_bandwidth, x).item() == pytest.approx(np.median(pdist(x.double())), rel=1e-7, abs=0)
+
+
+@pytest.mark.parametrize("kind", ["ties", "unlucky probes"])
+def test_the_middle_of_many_values(kind):
+    values = np.random.default_rng(0).integers(3 if kind == "ties" else 10**6, size=90_112).astype(float)
+    values[::11] *= kind == "ties"
+    expected = np.median(values)
+    assert np.mean(_middle_of_many(values)) == expected
 
 
 def test_max_points():

@@ -50,7 +50,11 @@ class TileEngine final : public Tiles<T> {
   using Products = V[Layout::kProducts][kTileSources];
   static constexpr int kPanel = Panels<T, Layout>::kPanel;
   // Up to this d, a trip through the buffer costs more than a small register block does.
-  static constexpr int kShallow = kVectorBytes == 64 ? 16 : 8;
+  static constexpr int kShallow = kVectorBytes == 64 ? (Layout::kProducts == 2 ? 16 : 13) : 8;
+  // Sources per step there. More of them save loads, but leave the epilogue too few registers.
+  static constexpr int kShallowRows = kVectorBytes == 64 && Layout::kProducts < 4 ? 2 : 1;
+  static constexpr int kMostShallowRows =
+      kVectorBytes == 64 && Layout::kProducts == 2 ? 4 : kShallowRows;
 
  public:
   TileEngine(const Task& task, Phi phi)
@@ -89,8 +93,9 @@ class TileEngine final : public Tiles<T> {
 
   V sum(Index first_source, const T* weights) const override {
     if (owners_.d <= kShallow && is_whole(first_source) && !is_suspect(first_source)) {
-      return weights ? shallow_sum<true>(first_source, weights)
-                     : shallow_sum<false>(first_source, nullptr);
+      if (weights) return shallow_sum<true, kShallowRows>(first_source, weights);
+      return owners_.d < 6 ? shallow_sum<false, kShallowRows>(first_source, nullptr)
+                           : shallow_sum<false, kMostShallowRows>(first_source, nullptr);
     }
     V u[kTileSources], sums[2] = {V(0), V(0)};  // two chains cover the latency of an addition
     compute(first_source, u);
@@ -166,10 +171,9 @@ class TileEngine final : public Tiles<T> {
   }
 
   // Products, epilogue and sum in one pass, all in registers.
-  template <bool kWeighted>
+  template <bool kWeighted, int kRows>
   __attribute__((noinline)) STEIN_FLATTEN V shallow_sum(Index first_source,
                                                         const T* weights) const {
-    constexpr int kRows = kVectorBytes == 64 && Layout::kProducts < 4 ? 2 : 1;
     const Phi phi = phi_;
     const Index d = sources_.d, padded = sources_.padded;
     const T* terms = sources_.terms + first_source;

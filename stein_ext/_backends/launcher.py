@@ -24,6 +24,8 @@ _MOST_COLUMNS = 2048
 _MOST_GPU_PRODUCT_COLUMNS = 128
 _PLAIN = Pull()
 
+Block = tuple[range, range]  # owners and sources
+
 
 @dataclass
 class Job:
@@ -59,8 +61,8 @@ class Launcher:
         pair_work = self._pair_work(problem, job)
         work = (n + 128) * (m + 128) * pair_work
         room = 2 ** (25 if self._on_gpu else 19) // ((max(n, m) + 128) * (d + 4 + self._launch_columns(job) // 8))
-        blocks = self._blocks(job, pair_work, context.threads)
-        progress.total += batch * job.columns * sum(pairs_in(*block, job.window) for block in blocks)
+        blocks = {block: pairs_in(*block, job.window) for block in self._blocks(job, pair_work, context.threads)}
+        progress.total += batch * job.columns * sum(blocks.values())
         with self._on_device():
             for items in cut(batch, max(1, min(room, int(self._launch_work(context.threads) / work)))):
                 native, memory = self._prepare(problem, job, items, context)
@@ -109,7 +111,7 @@ class Launcher:
         return sample.n, self._address(sample.x, first), self._address(sample.score, first)
 
     def _launch_blocks(
-        self, native: Any, blocks: list[tuple[range, range]], job: Job, items: range, context: Any, progress: Progress
+        self, native: Any, blocks: dict[Block, int], job: Job, items: range, context: Any, progress: Progress
     ) -> None:
         module, window = self._module, job.window or TRIANGLE
         dense = job.consumer == "pullback" and job.operand is not None and job.operand.ndim == 3
@@ -123,14 +125,14 @@ class Launcher:
             else:
                 corner = (items.start, 0, columns.start) if job.consumer == "matvec" else (items.start,)
                 operand, out = self._address(job.operand, *corner), self._address(job.out, *corner)
-            for owners, sources in blocks:
+            for (owners, sources), count in blocks.items():
                 launch = module.Job(
                     *options,
                     *(module.Range(owners.start, owners.stop), module.Range(sources.start, sources.stop)),
                     *(len(columns), job.columns, operand, out, 0),
                 )
                 self._launch(native, launch, context)
-                progress.advance(len(items) * pairs_in(owners, sources, job.window) * len(columns))
+                progress.advance(len(items) * count * len(columns))
 
     def _launch(self, native: Any, launch: Any, context: Any) -> None:
         scratch, launch.scratch = self._allocate(self._kernels.scratch_bytes(native, launch, context))
@@ -140,8 +142,8 @@ class Launcher:
             # Queued launches could be neither counted nor stopped.
             torch.cuda.current_stream().synchronize()
 
-    def _blocks(self, job: Job, pair_work: float, threads: int) -> list[tuple[range, range]]:
-        """Ranges of owners and sources. Only the latter fix the order of the sums, so they ignore the threads."""
+    def _blocks(self, job: Job, pair_work: float, threads: int) -> list[Block]:
+        """Only the sources' ranges fix the order of the sums, so they ignore the threads."""
         pairs, (n, m), window = self._launch_work(2) / pair_work, (job.owners.n, job.sources.n), job.window
         width = max(self._module.SOURCE_ALIGNMENT, 2 ** int(math.log2(pairs / 4) / 2))
         height = self._owner_multiple(self._launch_work(threads) / pair_work / min(width, m))

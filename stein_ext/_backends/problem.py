@@ -180,6 +180,8 @@ def pairs_in(rows: range, columns: range, window: Window | None) -> int:
     """How many pairs a block holds within the window's lags."""
     if window is None:
         return len(rows) * len(columns)
+    if window is TRIANGLE and rows == columns:
+        return _pairs_among(len(rows))
 
     def beyond(lag: int) -> int:
         first, stop = rows.start - lag, rows.stop - lag

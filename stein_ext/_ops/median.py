@@ -1,5 +1,7 @@
 """The median heuristic, as an op."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,6 +11,8 @@ from stein_ext._backends.problem import Metric, cut, robust_centre
 from stein_ext._ops.checks import ResultOverflowError, check_finite, check_fits, check_tensor, is_finite, metric_for
 from stein_ext._ops.library import define
 
+_PROBES = 8192
+
 
 def _median_root(squares: Tensor) -> Tensor:
     """NumPy's median of the square roots of each row. It reorders `squares`."""
@@ -16,10 +20,26 @@ def _median_root(squares: Tensor) -> Tensor:
     if not squares.is_cpu:
         return squares.sort().values[:, (count - 1) // 2 : count // 2 + 1].double().sqrt().mean(1)
     values, half = squares.numpy(), count // 2
-    values.partition(half)
-    upper = values[:, half]
-    lower = upper if count % 2 else values[:, :half].max(1)
-    return torch.from_numpy((np.sqrt(lower, dtype=np.float64) + np.sqrt(upper, dtype=np.float64)) / 2)
+    if count > 4 * _PROBES:
+        middles = np.array([_middle_of_many(row) for row in values])
+    else:
+        middles = np.stack(_middle(values, half, count % 2 == 1), 1)
+    return torch.from_numpy(np.sqrt(middles, dtype=np.float64).sum(1) / 2)
+
+
+def _middle(values: np.ndarray, rank: int, is_odd: bool) -> tuple[np.ndarray, np.ndarray]:
+    values.partition(rank)
+    return values[..., rank] if is_odd else values[..., :rank].max(-1), values[..., rank]
+
+
+def _middle_of_many(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Comparing is far cheaper than selecting, so a few probes first bracket the middle, by four deviations."""
+    half, is_odd = len(values) // 2, len(values) % 2 == 1
+    probes = np.sort(values[:: len(values) // _PROBES | 1])
+    low, high = (probes[len(probes) // 2 + side * 2 * math.isqrt(len(probes))] for side in (-1, 1))
+    below = values < low
+    rank, inside = half - np.count_nonzero(below), values[np.flatnonzero(np.greater(values <= high, below, out=below))]
+    return _middle(inside, rank, is_odd) if 0 < rank < len(inside) else _middle(values, half, is_odd)
 
 
 def _whitened(rows: Tensor, metric: Metric) -> Tensor:
