@@ -81,6 +81,20 @@ def rbm(n: int = 500_000, d: int = 50, hidden: int = 40) -> Iterator[Row]:
     yield f"RBM score n={n} ({d}, {hidden})", ours, plain / ours, "times plain torch"
 
 
+def gradient(n: int = 10_240) -> Iterator[Row]:
+    for kind, d in ("imq", 50), ("rbf", 50), ("imq", 2):
+        x, s, h = sample(n, d)
+        call = partial(native, x.requires_grad_(), s.requires_grad_(), KERNELS[kind](h))
+        forward, both = best_times(call, lambda call=call: call().backward(), repeats=5)
+        yield f"{kind} n={n} d={d} forward and backward", both, both / forward, "times the forward pass"
+
+
+def batch(problems: int = 1000, n: int = 100, d: int = 10) -> Iterator[Row]:
+    x = torch.randn(problems, n, d)
+    one, loop = best_times(partial(native, x, -x, se.IMQ(4.0)), lambda: [native(z, -z, se.IMQ(4.0)) for z in x])
+    yield f"imq, {problems} problems of n={n} d={d}", one, loop / one, "times a loop"
+
+
 def cliffs(n: int = 10_000, d: int = 10) -> Iterator[Row]:
     """Inputs that could be far slower than the usual ones."""
     x, s, h = sample(n, d)
@@ -88,6 +102,10 @@ def cliffs(n: int = 10_000, d: int = 10) -> Iterator[Row]:
     burn_in = torch.cat([300 * x[: n // 100], x[n // 100 :]])
     cases = {
         "matern": (x, se.Matern52(h)),
+        "rbf float64": (x.double(), se.RBF(h)),
+        "imq float64": (x.double(), se.IMQ(h)),
+        "matern float64": (x.double(), se.Matern52(h)),
+        "matern preconditioned": (x, se.Matern52(h, preconditioner=torch.eye(d) + 0.1)),
         "imq beta=-0.3": (x, se.IMQ(h, beta=-0.3)),
         "imq preconditioned": (x, se.IMQ(h, preconditioner=torch.eye(d) + 0.1)),
         "imq bandwidth 1": (x, se.IMQ(1.0)),
@@ -115,7 +133,7 @@ se.ksd_test(x, s, backend="native", progress=False); print(time.perf_counter() -
 
 
 if __name__ == "__main__":
-    groups = {group.__name__: group for group in (gram, bootstrap, rbm, cliffs, memory)}
+    groups = {group.__name__: group for group in (gram, bootstrap, rbm, gradient, batch, cliffs, memory)}
     report = se.info()
     print(f"{report.instruction_set}, {report.threads} threads, {fma_peak() / 1e9:.0f} GFLOP/s, torch {report.torch}")
     for group in sys.argv[1:] or groups:
