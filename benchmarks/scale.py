@@ -56,8 +56,10 @@ def tests() -> Iterator[str]:
     for test, n in (se.incomplete_ksd_test, 10**7), (se.nystrom_ksd_test, 10**6), (se.fssd_test, 10**6):
         yield once(test.__name__, partial(test, progress=False), n, 10)
     x, s, _ = sample(5000, 10)
-    many, one = best_times(partial(se.aggregated_ksd_test, x, s), partial(se.ksd_test, x, s))
-    yield f"aggregated_ksd_test n=5000 d=10: {many / one:.1f} single tests"
+    singles = [partial(se.ksd_test, x, s, single.kernel) for single in se.aggregated_ksd_test(x, s).singles]
+    many, *each = best_times(partial(se.aggregated_ksd_test, x, s), *singles)
+    shares = f"{many / sum(each):.2f} of its ten single tests, {many / each[-1]:.1f} times that at the median"
+    yield f"aggregated_ksd_test n=5000 d=10: {shares}"
 
 
 def selection() -> Iterator[str]:
