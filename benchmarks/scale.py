@@ -66,8 +66,11 @@ def selection() -> Iterator[str]:
     from stein_thinning.thinning import thin
 
     x, s = (values.numpy() for values in sample(10**5, 4, torch.float64)[:2])
-    ours, theirs = best_times(partial(se.compat.stein_thinning.thin, x, s, 100), partial(thin, x, s, 100))
-    yield f"thin n=100000 d=4 m=100: {ours:.4f} s, {theirs / ours:.0f} times stein-thinning"
+    (theirs,) = best_times(partial(thin, x, s, 100))
+    calls = {"thin": partial(se.thin, kernel=se.IMQ(1.0)), "compat thin": se.compat.stein_thinning.thin}
+    for name, call in calls.items():
+        (ours,) = best_times(partial(call, x, s, 100), repeats=20)
+        yield f"{name} n=100000 d=4 m=100: {ours:.4f} s, {theirs / ours:.0f} times stein-thinning"
     yield once("thin m=100", partial(se.thin, m=100, progress=False), 10**7, 4)
     yield once("stein_weights", partial(se.stein_weights, progress=False), 50_000, 4)
 

@@ -50,9 +50,10 @@ def thin(
     check_finite(x[None], "sample")
     check_finite(scores[None], "gradient")
     if standardize:
-        if (constant := (x == x[0]).all(0)).any():
+        columns = x.T.clone(memory_format=torch.contiguous_format)  # reductions across short rows are slow
+        if (constant := columns.amin(1) == columns.amax(1)).any():
             raise ValueError(f"column {int(constant.nonzero()[0])} of sample is constant, so it cannot be standardized")
-        scale = (x - x.mean(0)).abs_().mean(0)
+        scale = columns.sub_(columns.mean(1, keepdim=True)).abs_().mean(1)
         x, scores = x / scale, scores * scale
     kernel, m = _kernel(x, preconditioner, backend), as_count(n_points, "n_points")
     return selection.thin(x, scores, m, kernel, backend=backend, progress=progress).cpu().numpy().astype(np.uint32)
