@@ -38,7 +38,8 @@ def _middle_of_many(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     probes = np.sort(values[:: len(values) // _PROBES | 1])
     low, high = (probes[len(probes) // 2 + side * 2 * math.isqrt(len(probes))] for side in (-1, 1))
     below = values < low
-    rank, inside = half - np.count_nonzero(below), values[np.flatnonzero(np.greater(values <= high, below, out=below))]
+    rank = half - int(np.count_nonzero(below))
+    inside = values[np.flatnonzero(np.greater(values <= high, below, out=below))]
     return _middle(inside, rank, is_odd) if 0 < rank < len(inside) else _middle(values, half, is_odd)
 
 

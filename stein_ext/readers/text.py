@@ -22,15 +22,15 @@ _SURE_COUNT = 8  # this many rows count up from 0 or 1 by design, not by chance
 class Coordinates(NamedTuple):
     values: Tensor
     names: tuple[str, ...] | None
-    index: np.ndarray  # the columns that were dropped
+    dropped: np.ndarray  # the columns that name the rows
     lines: np.ndarray
 
     def mismatch(self, other: "Coordinates") -> str:
         """Why the cells of two tables of one shape may not pair up."""
         if self.names and other.names and self.names != other.names and sorted(self.names) == sorted(other.names):
             return "their columns are in another order"
-        same_rows = np.array_equal(np.sort(self.index, 0), np.sort(other.index, 0))
-        if same_rows and not np.array_equal(self.index, other.index):
+        same_rows = np.array_equal(np.sort(self.dropped, 0), np.sort(other.dropped, 0))
+        if same_rows and not np.array_equal(self.dropped, other.dropped):
             return "their rows are in another order"
         gaps, other_gaps = np.diff(self.lines) > 1, np.diff(other.lines) > 1
         if self.values.shape[1] == 1 and gaps.sum() == other_gaps.sum() and (gaps != other_gaps).any():
