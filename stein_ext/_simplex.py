@@ -14,6 +14,7 @@ from stein_ext._progress import Progress
 
 _LEAST_RIDGE = 1e-9  # below this, a step loses more to rounding than it gains
 _NEWTON_STEPS = 50
+_STALL_STEPS, _STALL_SHARE = 30, 1 / 20
 
 
 class _Model:
@@ -70,7 +71,7 @@ def minimise(
     max_steps: int,
     progress: Progress,
 ) -> tuple[Tensor, float]:
-    """The weights, and a bound on their excess over the minimum, relative to the scale of `stein_weights`."""
+    """The weights, and their excess over the minimum, relative to the scale of `stein_weights`."""
     unit = diagonal.min()
     c = (unit / diagonal).sqrt()
     model = _Model(columns.mul_(c[:, None] / unit).mul_(c[landmarks]), landmarks, c)
@@ -87,9 +88,17 @@ def minimise(
         y, v, at_y, at_v, value = inverse, inverse, at_inverse, at_inverse, float(at_inverse @ inverse)
     floor, momentum = 0.0, 0  # the best lower bound so far, and the steps since a restart
     ridge = max(1e-2, float((1 - model.factor.square().sum(1)).sum()) / len(landmarks))
+    values: list[float] = []
+
+    def excess() -> float:
+        """The gap can lag far behind the objective, so the recent gain serves as a second estimate."""
+        recent = (values[-_STALL_STEPS] - value) / _STALL_SHARE if len(values) >= _STALL_STEPS else value
+        return min(value - floor, recent) / max(value, noise) if value > 0 else 0.0
+
     for _ in range(max_steps):
-        if value - floor <= tolerance * max(value, noise):
+        if excess() <= tolerance:
             break
+        values.append(value)
         new = model.step(y, at_y, ridge)
         at_new, move = times(new), new - y
         new_value = float(new @ at_new)
@@ -106,4 +115,4 @@ def minimise(
             ridge *= 1 if momentum > 1 else 4
             y, at_y, momentum = v, at_v, 0
         progress.advance(1)
-    return c * v, (value - floor) / max(value, noise) if value > 0 else 0.0
+    return c * v, excess()

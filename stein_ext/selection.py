@@ -50,10 +50,10 @@ def stein_weights(
 ) -> Tensor:
     """The `(n,)` weights on the simplex that minimise the KSD, at one float64 `stein_matvec` a step.
 
-    It stops once the duality gap proves that wᵀUw is above its minimum by at most `tolerance` times
-    the larger of itself and 1 / Σ(1 / uᵢᵢ), which is about the squared KSD of n independent draws from the
-    model. It warns if `max_steps` do not get there. The default is 0.01; up to 1,000 points, the steps then go
-    on towards 1e-8.
+    The error allowed in wᵀUw is `tolerance` times the larger of itself and 1 / Σ(1 / uᵢᵢ), which is about the
+    squared KSD of n independent draws from the model. It stops once the duality gap is within that, or 30 steps
+    have gained under a twentieth of it, and warns if `max_steps` do not get there. The default is 0.01; up to
+    1,000 points, the steps then go on towards 1e-8.
     """
     check_run_options(backend, progress)
     given, max_steps = as_points(x), as_count(max_steps, "max_steps")
