@@ -26,6 +26,10 @@ SAMPLES = f"Tensor x, Tensor score, Tensor? y, Tensor? score_y, {KERNEL}"
 OPTIONS = "str backend='auto', bool? progress=None"
 
 
+def _any_requires_grad(arguments: tuple[Any, ...]) -> bool:
+    return any(getattr(argument, "requires_grad", False) for argument in arguments)
+
+
 def _function_for(op: Any, backward: Backward | None) -> Any:
     """Left alone, torch would drop an op's derivatives silently. This gives the right ones, or raises.
 
@@ -102,7 +106,7 @@ def define(signature: str, *, fake: Op, backward: Backward | None = None) -> Cal
 
         def with_autograd(keys: Any, *arguments: Any) -> Tensor:
             arguments += defaults[len(arguments) :]
-            if forward_ad._current_level >= 0 or (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
+            if forward_ad._current_level >= 0 or (torch.is_grad_enabled() and _any_requires_grad(arguments)):
                 with enable_single_level_autograd_function():
                     return function.apply(*arguments, torch.is_grad_enabled())
             with torch._C._AutoDispatchBelowAutograd():
