@@ -64,7 +64,7 @@ def as_batch(tensor: Tensor, trailing: int = 2) -> Tensor:
 
 
 def as_number(value: Any, name: str) -> float:
-    if isinstance(value, Tensor | np.ndarray) and value.ndim == 0:
+    if isinstance(value, (Tensor, np.ndarray)) and value.ndim == 0:
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
@@ -95,7 +95,7 @@ def as_level(alpha: Any) -> float:
 
 
 def check_choice(value: Any, name: str, choices: tuple[Any, ...]) -> None:
-    if not isinstance(value, str | bool | None) or value not in choices:
+    if not (value is None or isinstance(value, (str, bool))) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 

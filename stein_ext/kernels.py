@@ -59,12 +59,13 @@ class Kernel:
             preconditioner = as_real_tensor(preconditioner, "preconditioner")
             if not torch.compiler.is_compiling():
                 factorise(preconditioner)
-        vars(self).update(bandwidth=_as_bandwidth(bandwidth), preconditioner=preconditioner)
+        object.__setattr__(self, "bandwidth", _as_bandwidth(bandwidth))
+        object.__setattr__(self, "preconditioner", preconditioner)
 
     def with_bandwidth(self, bandwidth: Bandwidth) -> "Kernel":
         """The same kernel at another bandwidth."""
         kernel = copy.copy(self)
-        vars(kernel)["bandwidth"] = _as_bandwidth(bandwidth)
+        object.__setattr__(kernel, "bandwidth", _as_bandwidth(bandwidth))
         return kernel
 
     def resolved(self, x: Any, *, backend: BackendName = "auto") -> "Kernel":
@@ -113,7 +114,8 @@ class IMQ(Kernel):
         self, bandwidth: Bandwidth = "median", *, c: float = 1.0, beta: float = -0.5, preconditioner: Any = None
     ) -> None:
         super().__init__(bandwidth, preconditioner=preconditioner)
-        vars(self).update(c=as_number(c, "c"), beta=as_number(beta, "beta"))
+        object.__setattr__(self, "c", as_number(c, "c"))
+        object.__setattr__(self, "beta", as_number(beta, "beta"))
         check_imq(self.c, self.beta)
 
     def _shape(self) -> tuple[float, float]:
@@ -129,7 +131,7 @@ def _as_bandwidth(bandwidth: Any) -> Bandwidth:
         if bandwidth != "median":
             raise ValueError(f"bandwidth must be a positive number or 'median', not {bandwidth!r}")
         return "median"
-    if isinstance(bandwidth, Tensor | list | tuple) or getattr(bandwidth, "ndim", 0) > 0:
+    if isinstance(bandwidth, (Tensor, list, tuple)) or getattr(bandwidth, "ndim", 0) > 0:
         return as_real_tensor(bandwidth, "bandwidth")
     bandwidth = as_number(bandwidth, "bandwidth")
     check_bandwidth(bandwidth)
@@ -158,9 +160,8 @@ def kernel_arguments(kernel: Any, x: Tensor, backend: BackendName) -> KernelArgu
         values = torch.full((x.shape[:-2].numel(),), bandwidth, dtype=torch.float64, device="cpu")
     else:
         batch = x.shape[:-2] or (1,)
-        if bandwidth.ndim > len(batch) or any(
-            size not in (1, wanted) for size, wanted in zip(bandwidth.shape[::-1], batch[::-1], strict=False)
-        ):
+        sizes = bandwidth.shape
+        if len(sizes) > len(batch) or any(sizes[i] not in (1, batch[i]) for i in range(-len(sizes), 0)):
             raise ValueError(
                 f"bandwidth has shape {tuple(bandwidth.shape)}, but the batch of x has shape {tuple(x.shape[:-2])}; "
                 "for a scale per coordinate, pass a preconditioner"

@@ -99,8 +99,14 @@ def test_ksddescent_clamps():
     assert x.abs().max() == 1
 
 
+def import_pyro():
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("Pyro needs torch.jit.script, which this torch no longer has")
+    return pytest.importorskip("pyro")
+
+
 def pyro_steps(svgd_class, dtype):
-    pyro = pytest.importorskip("pyro")
+    pyro = import_pyro()
 
     def model(observed):
         scale = pyro.sample("scale", pyro.distributions.LogNormal(observed.new_zeros(()), 1))
@@ -117,7 +123,7 @@ def pyro_steps(svgd_class, dtype):
 
 
 def test_pyro(dtype):
-    theirs = pytest.importorskip("pyro.infer").SVGD
+    theirs = import_pyro().infer.SVGD
     assert_same_signature(se.compat.pyro.SVGD, theirs)
     tolerance = 1e-4 if dtype == torch.float32 else 1e-10
     torch.testing.assert_close(
@@ -127,12 +133,12 @@ def test_pyro(dtype):
 
 @cases("pyro_*")
 def test_recorded_pyro(target, case):
-    pytest.importorskip("pyro")
+    import_pyro()
     assert_matches(target(se.compat.pyro.direction, case.X, case.S, None), case.expected["direction"])
 
 
 def test_what_is_not_supported_is_refused_by_name():
-    pyro, x = pytest.importorskip("pyro"), torch.randn(9, 2)
+    pyro, x = import_pyro(), torch.randn(9, 2)
     with pytest.raises(ValueError, match="univariate"):
         se.compat.pyro.SVGD(print, pyro.infer.RBFSteinKernel(), pyro.optim.SGD({"lr": 1}), 9, 0)
     with pytest.raises(ValueError, match="IMQSteinKernel"):

@@ -21,7 +21,8 @@ BLOCKS = {
 
 
 def test_docstrings():
-    modules = [importlib.import_module(module.name) for module in pkgutil.walk_packages(se.__path__, "stein_ext.")]
+    names = [module.name for module in pkgutil.walk_packages(se.__path__, "stein_ext.")]
+    modules = [importlib.import_module(name) for name in names if name != "stein_ext.compat.pyro"]  # Pyro is optional
     results = [doctest.testmod(module, extraglobs={"torch": torch, **vars(se)}) for module in modules]
     assert sum(result.attempted for result in results) > 0
     assert sum(result.failed for result in results) == 0

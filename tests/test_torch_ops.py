@@ -64,6 +64,7 @@ def is_batched(value):
     return isinstance(value, torch.Tensor) and value.is_floating_point() and len(value) == 2
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # torch 2.16 reads it, and warns itself
 @pytest.mark.parametrize("name", NAMES)
 def test_opcheck(device, name):
     arguments = [
@@ -158,10 +159,13 @@ def test_transforms(device, name):
         torch.testing.assert_close(value_and_gradient(loss, xs[0]), [each[0] for each in expected], rtol=0, atol=0)
     with torch.inference_mode():
         assert loss(xs[0].clone()) == expected[1][0]
+    if torch.__version__ < "2.7" and name in ("weighted", "log density"):
+        pytest.skip("this torch cannot trace a score that is defined inside the compiled function")
     compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(value_and_gradient(compiled, xs[0]), [each[0] for each in expected])
 
 
+@pytest.mark.filterwarnings("ignore:Skipping serialization")  # torch 2.6, about its own settings
 def test_inductor_keeps_the_checks_and_the_models_gradient():
     model, x = se.GaussBernRBM.random(3, 2), torch.randn(50, 3)
     compiled = torch.compile(lambda x: se.ksd(x, model), fullgraph=True)
