@@ -54,7 +54,7 @@ py::object cuda_backend() {
 #endif
 }
 
-// Page faults on a large fresh output can cost as much as computing it. This is only advice.
+// Page faults on a large fresh buffer can cost as much as filling it. This is only advice.
 void prefer_huge_pages([[maybe_unused]] Address address, [[maybe_unused]] Index bytes) {
 #ifdef __linux__
   constexpr Address kHugePage = 2 << 20;

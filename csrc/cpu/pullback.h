@@ -83,9 +83,10 @@ class PullbackEngine {
     V weights[kSlab];
     Coefficients coefficients;
     V* totals = totals_ + vector * Pull::rows(d_);
-    sum_pairs<false>(owners(vector), 0, count, sums);
-    for (Index k = kLongestDepth; k < d_; k += kLongestDepth) {
-      sum_pairs<true>(owners(vector), k, count, sums);
+    if (Pull::kScalars && task_.job.pull.owner_gradient && task_.job.pull.source_gradient) {
+      sum_pieces<(Pull::kScalars > 0)>(owners(vector), count, sums);
+    } else {
+      sum_pieces<false>(owners(vector), count, sums);
     }
     load_weights(vector, first_source, count, weights);
     with_profile(task_.problem.profile, task_.problem.beta, [&](auto phi) {
@@ -98,7 +99,15 @@ class PullbackEngine {
     if (k < d_) apply<1>(owners(vector), k, count, coefficients, totals);
   }
 
-  template <bool kAdd>
+  template <bool kOneDrift>
+  void sum_pieces(const T* owners, int count, PairSums<V>* sums) const {
+    sum_pairs<false, kOneDrift>(owners, 0, count, sums);
+    for (Index k = kLongestDepth; k < d_; k += kLongestDepth) {
+      sum_pairs<true, kOneDrift>(owners, k, count, sums);
+    }
+  }
+
+  template <bool kAdd, bool kOneDrift>
   __attribute__((noinline)) STEIN_FLATTEN void sum_pairs(const T* owners, Index begin, int count,
                                                          PairSums<V>* __restrict out) const {
     const Index end = lesser(begin + kLongestDepth, d_);
@@ -111,7 +120,7 @@ class PullbackEngine {
         const Fields<V> x = owner(owners, k);
         STEIN_UNROLL
         for (int e = 0; e < kBlock; ++e)
-          add_coordinate<kPre>(sums[e], x, source(sources_ + j + e, k));
+          add_coordinate<kPre, kOneDrift>(sums[e], x, source(sources_ + j + e, k));
       }
       STEIN_UNROLL
       for (int e = 0; e < kBlock; ++e) {

@@ -22,6 +22,7 @@ _COLUMN_WORK = {"matvec": 2.0, "count_forms": 2.0, "sign_forms": 0.4}
 # Per launch, to bound the scratch memory. On a GPU, a product's is a multiple of its output.
 _MOST_COLUMNS = 2048
 _MOST_GPU_PRODUCT_COLUMNS = 128
+_HUGE_PAGE = 2**21
 _PLAIN = Pull()
 
 Block = tuple[range, range]  # owners and sources
@@ -190,15 +191,15 @@ class Launcher:
     def _zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=torch.float64, device=self._device)
 
-    def _output(self, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-        output = torch.empty(shape, dtype=dtype, device=self._device)
-        if not self._has_stream:
-            self._module.prefer_huge_pages(output.data_ptr(), output.nbytes)
-        return output
+    def _empty(self, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+        tensor = torch.empty(shape, dtype=dtype, device=self._device)
+        if not self._has_stream and tensor.nbytes >= _HUGE_PAGE:
+            self._module.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+        return tensor
 
     def _allocate(self, size: int) -> tuple[Tensor, int]:
         """Torch aligns to at least 64 bytes, which the kernels rely on."""
-        memory = torch.empty(max(size, 1), dtype=torch.uint8, device=self._device)
+        memory = self._empty(torch.uint8, (max(size, 1),))
         return memory, memory.data_ptr()
 
     def _address(self, tensor: Tensor | None, *index: int) -> int:

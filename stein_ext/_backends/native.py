@@ -40,7 +40,7 @@ class Native(Launcher):
 
     def dense(self, problem: Problem, separate: bool, progress: Progress) -> Tensor:
         shape = (problem.batch, *([5] if separate else []), problem.rows.n, problem.columns.n)
-        matrix = self._output(problem.rows.x.dtype, shape)
+        matrix = self._empty(problem.rows.x.dtype, shape)
         # Owners lie along the vector lanes, so they are the matrix's columns.
         self._run(problem, Job("terms" if separate else "gram", problem.columns, problem.rows, matrix), progress)
         return matrix
@@ -93,7 +93,7 @@ class Native(Launcher):
         batch, n, d = x.shape
         columns = self._zeros(x.numel() + self._module.DISTANCE_PADDING)
         columns[: x.numel()].view(batch, d, n).copy_(x.mT)
-        squares = self._output(dtype, (batch, n * (n - 1) // 2))
+        squares = self._empty(dtype, (batch, n * (n - 1) // 2))
         job = self._module.DistanceJob(
             batch, n, d, dtype == torch.float64, self._address(columns), self._address(squares)
         )
@@ -102,7 +102,7 @@ class Native(Launcher):
 
     def rbm_score(self, x: Tensor, weight: Tensor, b: Tensor, c: Tensor, coupling: float) -> Tensor:
         (batch, n, d), hidden = x.shape, weight.shape[2]
-        score = self._output(x.dtype, x.shape)
+        score = self._empty(x.dtype, x.shape)
         shared = x.stride(0) == 0
         x, weight, b, c = (tensor.contiguous() for tensor in (x[:1] if shared else x, weight, b, c))
         context = self._context()
