@@ -22,7 +22,6 @@ _COLUMN_WORK = {"matvec": 2.0, "count_forms": 2.0, "sign_forms": 0.4}
 # Per launch, to bound the scratch memory. On a GPU, a product's is a multiple of its output.
 _MOST_COLUMNS = 2048
 _MOST_GPU_PRODUCT_COLUMNS = 128
-_HUGE_PAGE = 2**21
 _PLAIN = Pull()
 
 Block = tuple[range, range]  # owners and sources
@@ -193,7 +192,7 @@ class Launcher:
 
     def _empty(self, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
         tensor = torch.empty(shape, dtype=dtype, device=self._device)
-        if not self._has_stream and tensor.nbytes >= _HUGE_PAGE:
+        if not self._has_stream:
             self._module.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
         return tensor
 
