@@ -64,7 +64,7 @@ def as_batch(tensor: Tensor, trailing: int = 2) -> Tensor:
 
 
 def as_number(value: Any, name: str) -> float:
-    if isinstance(value, (Tensor, np.ndarray)) and value.ndim == 0:
+    if isinstance(value, (Tensor, np.ndarray)) and value.ndim == 0:  # torch 2.6 cannot compile a union here
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}")

@@ -59,6 +59,7 @@ class Kernel:
             preconditioner = as_real_tensor(preconditioner, "preconditioner")
             if not torch.compiler.is_compiling():
                 factorise(preconditioner)
+        # The class is frozen, and torch 2.6 cannot compile a write through vars().
         object.__setattr__(self, "bandwidth", _as_bandwidth(bandwidth))
         object.__setattr__(self, "preconditioner", preconditioner)
 

@@ -27,6 +27,7 @@ OPTIONS = "str backend='auto', bool? progress=None"
 
 
 def _any_requires_grad(arguments: tuple[Any, ...]) -> bool:
+    """torch._C has its own, which fails on our arguments in torch 2.6."""
     return any(getattr(argument, "requires_grad", False) for argument in arguments)
 
 
