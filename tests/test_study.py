@@ -1,22 +1,20 @@
 import csv
 import json
-import shutil
 from pathlib import Path
 
 import pytest
+from release.surface import SMALL_PLAN
 
 from stein_ext import cli
 from stein_ext.study import report, trials
 
-SAVED = Path(__file__).parent / "data" / "study_progress.json"
+SAVED = Path(__file__).parent / "data" / "release" / "progress.json"
 
 
 @pytest.fixture
 def small_plan(monkeypatch):
-    batches = [trials.Batch("poster", 6, 4, sigma, 0, 2) for sigma in (0.0, 2.0)]
-    batches.append(trials.Batch("published", 6, 4, 0.0, 0, 2))
-    monkeypatch.setattr(trials, "plan", lambda _: batches)
-    return batches
+    monkeypatch.setattr(trials, "plan", lambda _: SMALL_PLAN)
+    return SMALL_PLAN
 
 
 def test_the_plan_is_the_posters_36_configurations():
@@ -49,13 +47,6 @@ def test_an_interrupted_run_resumes_to_the_same_files(small_plan, tmp_path, monk
         row["rate"] for row in csv.DictReader(text.splitlines()) if (row["sigma"], row["test"]) == ("2.0", "ksd")
     } == {"1.0"}
     assert (tmp_path / "broken" / "rates.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_saved_progress_still_opens(small_plan, tmp_path, monkeypatch, capsys):
-    shutil.copy(SAVED, tmp_path / "progress.json")
-    monkeypatch.setattr(trials, "run", None)
-    assert cli.main(["reproduce", "--out", str(tmp_path)]) == 0
-    assert "0 of 3 batches are left" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
