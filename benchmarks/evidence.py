@@ -10,22 +10,16 @@ import torch
 from torch import Tensor
 
 import stein_ext as se
+from stein_ext.gof import CATALOGUE
 from stein_ext.study.trials import published_models
 
 N, D = 1000, 5
 TRIALS = {"Gaussian 0": 1000, "RBM 0": 300}  # and 100 of the others
 POOL = 50  # samples' worth of RBM points, from which each trial draws its own, as in Schrab et al.
 TESTS: dict[str, Callable[[Tensor, Tensor], se.SteinTestResult]] = {
-    "ksd": se.ksd_test,
-    "aggregated": se.aggregated_ksd_test,
-    "nystrom": se.nystrom_ksd_test,
-    "incomplete": se.incomplete_ksd_test,
-    "linear": se.linear_ksd_test,
-    "fssd": se.fssd_test,
-    "fssd, random": partial(se.fssd_test, optimise=False),
-    "lsd": se.lsd_test,
-    "lsd, affine": partial(se.lsd_test, critic="affine"),
+    name: entry.run for name, entry in CATALOGUE.items()
 }
+TESTS |= {"fssd, random": partial(se.fssd_test, optimise=False), "lsd, affine": partial(se.lsd_test, critic="affine")}
 CASES = ["Gaussian 0", "RBM 0", "RBM 0.01", "RBM 0.02", "RBM 0.03", "RBM 0.04", "Gaussian 0.1", "Laplace 1"]
 PLOTTED = {"Gaussian 0.1": "Gaussian, shifted by 0.1", "Laplace 1": "Laplace", "RBM 0.02": "RBM, σ = 0.02"}
 
@@ -64,7 +58,7 @@ def draw(results: dict[str, dict[str, list[float]]], path: str) -> None:
     figure = Figure(figsize=(11, 3.6), layout="constrained")
     panels = figure.subplots(1, len(PLOTTED), sharex=True, sharey=True)
     for panel, (case, title) in zip(panels, PLOTTED.items(), strict=True):
-        for (name, (power, seconds)), marker in zip(results[case].items(), "os^vDPX*h", strict=True):
+        for (name, (power, seconds)), marker in zip(results[case].items(), "os^vDPX*hp<>8", strict=False):
             panel.semilogx(1000 * seconds, power, marker, markersize=8, label=name)
         panel.axhline(0.05, color="grey", linewidth=0.8)
         panel.set(title=title, xlabel="milliseconds on one thread", ylim=(0, 1.05))

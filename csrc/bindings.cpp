@@ -64,10 +64,96 @@ void prefer_huge_pages([[maybe_unused]] Address address, [[maybe_unused]] Index 
 #endif
 }
 
-// Local to the module, so that a second build, such as the tests' emulator, can be loaded too.
-template <class Struct, class... Fields>
-py::class_<Struct> bind_struct(py::module_& module, const char* name, Fields Struct::*...) {
-  return py::class_<Struct>(module, name, py::module_local()).def(py::init<Fields...>());
+template <class Value>
+Value checked(Value value) {
+  return value;
+}
+
+// Python can make an enum of any number, and the kernels could not raise.
+Profile checked(Profile profile) {
+#define STEIN_ACCEPT(name, ...) \
+  if (profile == Profile::name) return profile;
+  STEIN_PROFILES(STEIN_ACCEPT)
+#undef STEIN_ACCEPT
+  throw py::value_error("unknown profile");
+}
+
+template <class Struct, class Value, class Keyword>
+struct Field {
+  Value Struct::* member;
+  Keyword keyword;
+};
+
+template <class Struct, class Value, class Keyword>
+Field(Value Struct::*, Keyword) -> Field<Struct, Value, Keyword>;
+
+// A field of the struct S. An optional one is zero unless it is given.
+#define REQUIRED(name) \
+  Field { &S::name, py::arg(#name) }
+#define OPTIONAL(name)                              \
+  Field {                                           \
+    &S::name, py::arg(#name) = decltype(S::name) {} \
+  }
+
+// A struct that Python fills by keyword. It is local to the module, so that a second build, such as
+// the tests' emulator, can be loaded too.
+template <class Struct, class... Values, class... Keywords>
+void bind_struct(py::module_& module, const char* name, Field<Struct, Values, Keywords>... fields) {
+  const auto fill = [members = std::tuple(fields.member...)](Values... values) {
+    Struct result{};
+    std::apply([&](auto... member) { ((result.*member = checked(values)), ...); }, members);
+    return result;
+  };
+  py::class_<Struct> type(module, name, py::module_local());
+  type.def(py::init(fill), py::kw_only(), fields.keyword...);
+  (type.def_property(
+       fields.keyword.name,
+       [member = fields.member](Struct& self) -> Values& { return self.*member; },
+       [member = fields.member](Struct& self, Values value) { self.*member = checked(value); }),
+   ...);
+}
+
+void bind_structs(py::module_& module) {
+  py::class_<Range>(module, "Range", py::module_local()).def(py::init<Index, Index>());
+  {
+    using S = Points;
+    bind_struct(module, "Points", REQUIRED(n), REQUIRED(x), REQUIRED(score), REQUIRED(diagonal),
+                OPTIONAL(workspace));
+  }
+  {
+    using S = Problem;
+    bind_struct(module, "Problem", REQUIRED(batch), REQUIRED(d), REQUIRED(is_double),
+                REQUIRED(with_features), REQUIRED(profile), REQUIRED(beta), REQUIRED(gain),
+                REQUIRED(stretch), REQUIRED(bandwidth), REQUIRED(centre), REQUIRED(metric),
+                REQUIRED(precision), REQUIRED(whitener), REQUIRED(owners), REQUIRED(sources));
+  }
+  {
+    using S = PullOptions;
+    bind_struct(module, "PullOptions", REQUIRED(dense), REQUIRED(off_diagonal),
+                REQUIRED(owner_gradient), REQUIRED(source_gradient));
+  }
+  {
+    using S = Job;
+    bind_struct(module, "Job", REQUIRED(consumer), OPTIONAL(triangle), OPTIONAL(lags),
+                OPTIONAL(pull), REQUIRED(owners), REQUIRED(sources), REQUIRED(columns),
+                REQUIRED(stride), REQUIRED(operand), REQUIRED(out), OPTIONAL(scratch));
+  }
+  {
+    using S = RbmJob;
+    bind_struct(module, "RbmJob", REQUIRED(batch), REQUIRED(n), REQUIRED(d), REQUIRED(hidden),
+                REQUIRED(is_double), REQUIRED(coupling), REQUIRED(x), REQUIRED(x_step),
+                REQUIRED(weight), REQUIRED(visible_bias), REQUIRED(hidden_bias), REQUIRED(out),
+                REQUIRED(out_step), OPTIONAL(scratch));
+  }
+  {
+    using S = DistanceJob;
+    bind_struct(module, "DistanceJob", REQUIRED(batch), REQUIRED(n), REQUIRED(d),
+                REQUIRED(is_double), REQUIRED(columns), REQUIRED(out));
+  }
+  {
+    using S = Context;
+    bind_struct(module, "Context", REQUIRED(threads), OPTIONAL(device), OPTIONAL(stream));
+  }
 }
 
 template <class Result, class... Arguments>
@@ -83,11 +169,10 @@ void bind_call(py::class_<Backend>& type, const char* name,
 }
 
 void bind(py::module_& module) {
-  py::enum_<Profile>(module, "Profile", py::module_local())
-      .value("rbf", Profile::rbf)
-      .value("imq_half", Profile::imq_half)
-      .value("imq", Profile::imq)
-      .value("matern52", Profile::matern52);
+  py::enum_<Profile> profiles(module, "Profile", py::module_local());
+#define STEIN_BIND(name, ...) profiles.value(#name, Profile::name);
+  STEIN_PROFILES(STEIN_BIND)
+#undef STEIN_BIND
   py::enum_<Metric>(module, "Metric", py::module_local())
       .value("identity", Metric::identity)
       .value("diagonal", Metric::diagonal)
@@ -106,31 +191,7 @@ void bind(py::module_& module) {
       .value("pullback", Consumer::pullback)
       .value("thinning", Consumer::thinning);
 
-  bind_struct(module, "Points", &Points::n, &Points::x, &Points::score, &Points::diagonal,
-              &Points::workspace)
-      .def_readonly("n", &Points::n)
-      .def_readwrite("workspace", &Points::workspace);
-  bind_struct(module, "Problem", &Problem::batch, &Problem::d, &Problem::is_double,
-              &Problem::with_features, &Problem::profile, &Problem::beta, &Problem::gain,
-              &Problem::stretch, &Problem::bandwidth, &Problem::centre, &Problem::metric,
-              &Problem::precision, &Problem::whitener, &Problem::owners, &Problem::sources)
-      .def_readwrite("owners", &Problem::owners)
-      .def_readwrite("sources", &Problem::sources);
-  bind_struct(module, "Range", &Range::begin, &Range::end);
-  bind_struct(module, "PullOptions", &PullOptions::dense, &PullOptions::off_diagonal,
-              &PullOptions::owner_gradient, &PullOptions::source_gradient);
-  bind_struct(module, "Job", &Job::consumer, &Job::triangle, &Job::lags, &Job::pull, &Job::owners,
-              &Job::sources, &Job::columns, &Job::stride, &Job::operand, &Job::out, &Job::scratch)
-      .def_readwrite("scratch", &Job::scratch);
-  bind_struct(module, "RbmJob", &RbmJob::batch, &RbmJob::n, &RbmJob::d, &RbmJob::hidden,
-              &RbmJob::is_double, &RbmJob::coupling, &RbmJob::x, &RbmJob::x_step, &RbmJob::weight,
-              &RbmJob::visible_bias, &RbmJob::hidden_bias, &RbmJob::out, &RbmJob::out_step,
-              &RbmJob::scratch)
-      .def_readwrite("scratch", &RbmJob::scratch);
-  bind_struct(module, "DistanceJob", &DistanceJob::batch, &DistanceJob::n, &DistanceJob::d,
-              &DistanceJob::is_double, &DistanceJob::columns, &DistanceJob::out);
-  bind_struct(module, "Context", &Context::threads, &Context::device, &Context::stream)
-      .def_readonly("threads", &Context::threads);
+  bind_structs(module);
 
   py::class_<Backend> backend(module, "Backend", py::module_local());
   backend.def_readonly("name", &Backend::name);
@@ -147,6 +208,7 @@ void bind(py::module_& module) {
   module.def("prefer_huge_pages", prefer_huge_pages);
   module.def("cuda_backend", cuda_backend);
   module.attr("OWNER_ALIGNMENT") = kOwnerAlignment;
+  module.attr("WORD_ROWS") = kWordRows;
   module.attr("SOURCE_ALIGNMENT") = kSourceAlignment;
   module.attr("DISTANCE_PADDING") = kDistancePadding;
   module.attr("COMPILER") = __VERSION__;

@@ -3,12 +3,11 @@
 import importlib
 from types import ModuleType
 
-from stein_ext._autocorrelation import AutocorrelationWarning
-from stein_ext._backends import BackendWarning
-from stein_ext._ops.checks import ResultOverflowError
+from stein_ext import _released
+from stein_ext._util.checks import ResultOverflowError
+from stein_ext._util.warn import BackendWarning
 from stein_ext._version import __version__
 from stein_ext.build_info import Info, info
-from stein_ext.critics import AffineCritic, MLPCritic
 from stein_ext.diagnostics import KSDDiagnostics, ksd_diagnostics
 from stein_ext.discrepancies import (
     SteinTerms,
@@ -20,32 +19,49 @@ from stein_ext.discrepancies import (
     stein_terms,
     witness,
 )
-from stein_ext.fssd import fssd_test
+from stein_ext.gof import (
+    AggregatedResult,
+    CriticResult,
+    FSSDResult,
+    ResampledResult,
+    SteinTestResult,
+    aggregated_ksd_test,
+    fssd_test,
+    incomplete_ksd_test,
+    ksd_test,
+    linear_ksd_test,
+    lsd_test,
+    nystrom_ksd_test,
+    stein_identity_test,
+)
+from stein_ext.gof._resampling.autocorrelation import AutocorrelationWarning
 from stein_ext.kernels import IMQ, RBF, Kernel, Matern52, median_bandwidth
-from stein_ext.ksd_tests import aggregated_ksd_test, ksd_test
-from stein_ext.lsd_tests import lsd_test, stein_identity_test
-from stein_ext.operators import lsd, stein_operator
+from stein_ext.learned import AffineCritic, MLPCritic, lsd, stein_operator
+from stein_ext.learned.training import TrainingCurves
+from stein_ext.models import GaussBernRBM, score_from_log_prob
 from stein_ext.particles import ksd_descent, svgd
-from stein_ext.rbm import GaussBernRBM
 from stein_ext.readers import Draws, read_array, read_draws, read_stan, read_text
-from stein_ext.results import SteinTestResult, TrainingCurves
-from stein_ext.scalable_tests import incomplete_ksd_test, linear_ksd_test, nystrom_ksd_test
-from stein_ext.scores import score_from_log_prob
 from stein_ext.selection import stein_weights, thin
+
+_released.install()
 
 __all__ = [
     "IMQ",
     "RBF",
     "AffineCritic",
+    "AggregatedResult",
     "AutocorrelationWarning",
     "BackendWarning",
+    "CriticResult",
     "Draws",
+    "FSSDResult",
     "GaussBernRBM",
     "Info",
     "KSDDiagnostics",
     "Kernel",
     "MLPCritic",
     "Matern52",
+    "ResampledResult",
     "ResultOverflowError",
     "SteinTerms",
     "SteinTestResult",

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 import torch
 
 from stein_ext import _backends
-from stein_ext._backends import loader
+from stein_ext._backends import loader, why_not_native
 from stein_ext._version import __version__
 
 
@@ -55,5 +55,5 @@ def _cuda_state() -> tuple[bool, str]:
         cause = "this torch is a CPU-only build" if torch.version.cuda is None else "torch finds no GPU or driver"
         return False, f"not in use: {'; '.join(filter(None, [cause, loader.why_no_cuda()]))}"
     device = torch.device("cuda", torch.cuda.current_device())
-    reason = _backends.why_not_native(device)
+    reason = why_not_native(device)
     return not reason, f"not in use: {reason}" if reason else _backends.describe_gpu(device)

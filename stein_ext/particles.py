@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stein_ext._inputs import BackendName, as_count, as_points, as_positive, check_run_options
-from stein_ext._progress import Progress
+from stein_ext._util.inputs import BackendName, as_count, as_points, as_positive, check_run_options
+from stein_ext._util.progress import Progress
 from stein_ext.discrepancies import ksd_squared, witness
 from stein_ext.kernels import Kernel, as_kernel
-from stein_ext.scores import is_model, scores_at
+from stein_ext.models import is_model, scores_at
 
 
 def _start(x0: Any, score: Any) -> Tensor:

@@ -6,6 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from stein_ext._util.inputs import BackendName, as_count, as_points, as_real_tensor
+from stein_ext.gof import SteinTestResult
+
 try:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
@@ -13,9 +16,7 @@ except ImportError as error:
     raise ImportError("plots need matplotlib: install it, or stein-ext's `plot` extra") from error
 
 from stein_ext import discrepancies
-from stein_ext._inputs import BackendName, as_count, as_points, as_real_tensor
 from stein_ext.kernels import Kernel
-from stein_ext.results import SteinTestResult
 
 _MOST_POINTS_DRAWN = 3000
 

@@ -13,6 +13,8 @@ def profile(kernel, r):
         return torch.exp(-r / 2)
     if isinstance(kernel, se.IMQ):
         return (kernel.c**2 + r) ** kernel.beta
+    if not isinstance(kernel, se.Matern52):
+        raise TypeError(f"the oracle has no profile for {kernel}")
     # Autograd cannot pass through the square root at 0, so a series stands in there.
     near = r < 1e-6
     z, q = (5 * torch.where(near, 1.0, r)).sqrt(), 5 * torch.where(near, r, 0.0)

@@ -9,7 +9,17 @@ namespace stein {
 using Index = std::int64_t;
 using Address = std::uintptr_t;
 
-enum class Profile { rbf, imq_half, imq, matern52 };
+// Each profile's name, and its object in common/profiles.h, which may use `beta`.
+#define STEIN_PROFILES(ENTRY)      \
+  ENTRY(rbf, Rbf{})                \
+  ENTRY(imq_half, ImqHalf{{-0.5}}) \
+  ENTRY(imq, Imq{beta})            \
+  ENTRY(matern52, Matern52{})
+
+#define STEIN_ENUMERATOR(name, ...) name,
+enum class Profile { STEIN_PROFILES(STEIN_ENUMERATOR) };
+#undef STEIN_ENUMERATOR
+
 enum class Metric { identity, diagonal, dense };
 
 // A tile pairs owners, each of which collects its own result, with the sources summed over.

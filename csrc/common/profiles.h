@@ -93,15 +93,14 @@ struct Matern52 {
 #pragma nv_exec_check_disable
 #endif
 template <bool kWithRbf = true, bool kWithOthers = true, class Visitor>
-STEIN_INLINE void with_profile(Profile profile, double beta, Visitor visit) {
-  if constexpr (kWithRbf) {
-    if (!kWithOthers || profile == Profile::rbf) return visit(Rbf{});
+STEIN_INLINE void with_profile(Profile profile, [[maybe_unused]] double beta, Visitor visit) {
+#define STEIN_VISIT(name, ...)                                            \
+  if constexpr (Profile::name == Profile::rbf ? kWithRbf : kWithOthers) { \
+    if (profile == Profile::name) return visit(__VA_ARGS__);              \
   }
-  if constexpr (kWithOthers) {
-    if (profile == Profile::imq_half) return visit(ImqHalf{{-0.5}});
-    if (profile == Profile::imq) return visit(Imq{beta});
-    return visit(Matern52{});
-  }
+  STEIN_PROFILES(STEIN_VISIT)
+#undef STEIN_VISIT
+  __builtin_unreachable();  // the bindings refuse any other value
 }
 
 }  // namespace stein::STEIN_TARGET

@@ -1,6 +1,5 @@
 """Chooses between the native kernels and their torch twin."""
 
-import warnings
 from functools import cache
 from typing import Any
 
@@ -9,13 +8,10 @@ import torch
 from stein_ext._backends import loader, self_check
 from stein_ext._backends.native import Native
 from stein_ext._backends.twin import Twin
+from stein_ext._util.warn import BackendWarning, warn
 
 Backend = Native | Twin
 _warned: set[str] = set()
-
-
-class BackendWarning(RuntimeWarning):
-    """`backend="auto"` could not use the compiled kernels."""
 
 
 def describe_gpu(device: torch.device) -> str:
@@ -61,5 +57,5 @@ def select(name: str, device: torch.device) -> Backend:
         raise RuntimeError(f"backend='native' is not available: {reason}")
     if reason not in _warned:
         _warned.add(reason)
-        warnings.warn(f"stein_ext is using its slower torch backend, because {reason}", BackendWarning, stacklevel=2)
+        warn(f"stein_ext is using its slower torch backend, because {reason}", BackendWarning)
     return Twin()

@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stein_ext._backends.problem import Problem, Pull, RowGradients, Sample, cut
-from stein_ext._backends.profiles import Derivatives, derivatives, twist
-from stein_ext._progress import Progress
+from stein_ext._backends.problem import Problem, Pull, RowGradients, Sample
+from stein_ext._backends.profiles import Derivatives
+from stein_ext._util.progress import Progress
+from stein_ext._util.ranges import cut
 
 
-class Pairs(NamedTuple):
+class Differences(NamedTuple):
     """At unit bandwidth: m = precision (x - y), the two scores, r and the profile. Scalars keep a last axis of 1."""
 
     m: Tensor
@@ -24,13 +25,13 @@ class Pairs(NamedTuple):
     phi: Derivatives
 
     @classmethod
-    def of(cls, problem: Problem, first: Sample, second: Sample) -> "Pairs":
+    def of(cls, problem: Problem, first: Sample, second: Sample) -> "Differences":
         """The two samples broadcast against each other."""
         length = problem.length.view(-1, *[1] * (first.x.ndim - 1))
         delta = (first.x.double() - second.x) / length
         m = _precision(problem, delta)
         r = _dot(delta, m).clamp(min=0)
-        return cls(m, first.score * length, second.score * length, r, derivatives(problem.profile, problem.beta, r))
+        return cls(m, first.score * length, second.score * length, r, problem.derivatives(r))
 
     def witness(self) -> Tensor:
         return self.phi.value * self.t + self.phi.slope * self.m
@@ -48,7 +49,7 @@ def _values_at_once(problem: Problem) -> int:
     return 2**24 if problem.rows.x.is_cuda else 2**18
 
 
-def _tiles(problem: Problem, progress: Progress) -> Iterator[tuple[slice, slice, slice, Problem, Pairs]]:
+def _tiles(problem: Problem, progress: Progress) -> Iterator[tuple[slice, slice, slice, Problem, Differences]]:
     (batch, n, d), m = problem.rows.x.shape, problem.columns.n
     side = math.isqrt(_values_at_once(problem) // d) + 1
     progress.total += batch * n * m
@@ -59,7 +60,7 @@ def _tiles(problem: Problem, progress: Progress) -> Iterator[tuple[slice, slice,
                 i, j = slice(rows.start, rows.stop), slice(columns.start, columns.stop)
                 first = Sample(*(values[:, i, None] for values in part.rows))
                 second = Sample(*(values[:, None, j] for values in part.columns))
-                yield slice(items.start, items.stop), i, j, part, Pairs.of(part, first, second)
+                yield slice(items.start, items.stop), i, j, part, Differences.of(part, first, second)
                 progress.advance(len(items) * len(rows) * len(columns))
 
 
@@ -69,6 +70,12 @@ def witness(problem: Problem, progress: Progress) -> Tensor:
     for items, rows, _, _, pairs in _tiles(problem, progress):
         sums[items, rows] += pairs.witness().sum(2)
     return sums.mul_(problem.gain / problem.length)
+
+
+def witness_terms(problem: Problem) -> Tensor:
+    """The summands of the witness, as (batch, columns, rows, d), in differentiable float64 operations."""
+    at, sample = problem.rows.x[:, None], Sample(*(values[:, :, None] for values in problem.columns))
+    return Differences.of(problem, Sample(at, at), sample).witness() * (problem.gain / problem.length[..., None])
 
 
 def pullback(problem: Problem, weights: Tensor | None, pull: Pull, progress: Progress) -> RowGradients:
@@ -85,7 +92,7 @@ def pullback(problem: Problem, weights: Tensor | None, pull: Pull, progress: Pro
         value, slope, curvature = (weight * derivative for derivative in phi)
         scores, lead = _dot(s, t), b * s - a * t
         cross, bend = _dot(lead, m) + a * b * d, a * b * curvature * _dot(m, m)
-        radial = curvature * cross - slope * scores + bend * twist(problem.profile, problem.beta, r)
+        radial = curvature * cross - slope * scores + bend * problem.twist(r)
         inner = (slope * lead + 2 * a * b * curvature * m).sum(2)
         sums.x[items, rows] += (radial * m).sum(2) + _precision(part, inner)
         sums.score[items, rows] += (value * t + b * slope * m).sum(2)
@@ -103,7 +110,7 @@ def paired_values(problem: Problem) -> Tensor:
     for part in cut(n, max(1, _values_at_once(problem) // (batch * d))):
         rows = slice(part.start, part.stop)
         second = problem.columns.part(rows if problem.columns.n > 1 else slice(1))
-        m, s, t, _, phi = Pairs.of(problem, problem.rows.part(rows), second)
+        m, s, t, _, phi = Differences.of(problem, problem.rows.part(rows), second)
         values[:, rows] = phi.value * _dot(s, t) + phi.slope * (_dot(s - t, m) + d) + phi.curvature * _dot(m, m)
     return values.mul_(problem.gain / problem.length**2)[..., 0]
 

@@ -6,19 +6,42 @@ The kernels trust their addresses and sizes. The ops have checked the shapes, an
 import math
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from stein_ext._backends.problem import TRIANGLE, Problem, Pull, Sample, Window, cut, pairs_in
-from stein_ext._progress import Progress
+from stein_ext._backends.problem import Problem, Pull, Sample
+from stein_ext._util.packing import WORD_ROWS
+from stein_ext._util.progress import Progress
+from stein_ext._util.ranges import cut
+from stein_ext._util.windows import ROW_ALIGNMENT, TRIANGLE, Window, pairs_in
+
+
+class Work(NamedTuple):
+    per_coordinate: float
+    fixed: float
+
+    def at(self, d: int) -> float:
+        return self.per_coordinate * d + self.fixed
+
 
 # Work is counted in float32 operations. A launch is some tens of milliseconds of it, so that
 # Ctrl-C is seen within a second even on the safe path.
 _CPU_THREAD_WORK = 3e9
 _GPU_WORK = 6e12
-_COLUMN_WORK = {"matvec": 2.0, "count_forms": 2.0, "sign_forms": 0.4}
+_TILE_WORK = Work(per_coordinate=6, fixed=60)  # of a pair, in the product form
+_DIRECT_WORK = Work(per_coordinate=40, fixed=400)  # by direct differences
+_PREPARING_WORK = 160  # of a point's coordinate
+_PRECONDITIONING_WORK = 40  # of a point, for each entry of a dense preconditioner
+_COLUMN_WORK = {"matvec": 2.0, "count_forms": 2.0, "sign_forms": 0.4}  # of a pair, for each column
+# How many times dearer these are than a float32 product.
+_GPU_DIRECT_COST, _GPU_COLUMN_COST = 4, 10
+_CPU_FLOAT64_COST, _GPU_FLOAT64_COST = 2, 8
+_PADDING = 128  # rows, at most, by which tiles overhang a sample or a band
+_WIDEST_BAND_LAUNCH = 2**15  # sources
+# Values in the workspace of a launch that takes many small problems.
+_CPU_BATCH_VALUES, _GPU_BATCH_VALUES = 2**19, 2**25
 # Per launch, to bound the scratch memory. On a GPU, a product's is a multiple of its output.
 _MOST_COLUMNS = 2048
 _MOST_GPU_PRODUCT_COLUMNS = 128
@@ -50,6 +73,7 @@ class Job:
 
 class Launcher:
     def __init__(self, module: Any, kernels: Any, device: torch.device) -> None:
+        assert (module.OWNER_ALIGNMENT, module.WORD_ROWS) == (ROW_ALIGNMENT, WORD_ROWS), "rebuild the native module"
         self._module, self._kernels, self._device = module, kernels, device
         self._on_gpu = kernels.name == "cuda"
         self._has_stream = device.type == "cuda"  # the tests also run the CUDA kernels on the host
@@ -59,8 +83,9 @@ class Launcher:
         context = self._context()
         # Small problems go many to a launch, while their workspace stays small.
         pair_work = self._pair_work(problem, job)
-        work = (n + 128) * (m + 128) * pair_work
-        room = 2 ** (25 if self._on_gpu else 19) // ((max(n, m) + 128) * (d + 4 + self._launch_columns(job) // 8))
+        work = (n + _PADDING) * (m + _PADDING) * pair_work
+        item_values = (max(n, m) + _PADDING) * (d + 4 + self._launch_columns(job) // 8)
+        room = (_GPU_BATCH_VALUES if self._on_gpu else _CPU_BATCH_VALUES) // item_values
         blocks = {block: pairs_in(*block, job.window) for block in self._blocks(job, pair_work, context.threads)}
         progress.total += batch * job.columns * sum(blocks.values())
         with self._on_device():
@@ -74,25 +99,27 @@ class Launcher:
         module, kernels, metric, first = self._module, self._kernels, problem.metric, items.start
         x, d = problem.rows.x, problem.rows.x.shape[2]
         centre = x.new_empty(len(items), d)
-        owners = self._points(job.owners, first)
-        sources = owners if job.sources is job.owners else self._points(job.sources, first)
         dense = metric is not None and metric.precision.ndim == 2
         profile = "imq_half" if problem.profile == "imq" and problem.beta == -0.5 else problem.profile
         native = module.Problem(
-            *(len(items), d, x.dtype == torch.float64, job.with_features, getattr(module.Profile, profile)),
-            *(
-                problem.beta,
-                problem.gain,
-                problem.stretch,
-                self._address(problem.bandwidth, first),
-                self._address(centre),
-            ),
-            getattr(module.Metric, "dense" if dense else "diagonal" if metric else "identity"),
-            *((self._address(metric.precision), self._address(metric.whitener)) if metric else (0, 0)),
-            *(module.Points(*owners, self._address(job.diagonal, first), 0), module.Points(*sources, 0, 0)),
+            batch=len(items),
+            d=d,
+            is_double=x.dtype == torch.float64,
+            with_features=job.with_features,
+            profile=getattr(module.Profile, profile),
+            beta=problem.beta,
+            gain=problem.gain,
+            stretch=problem.stretch,
+            bandwidth=self._address(problem.bandwidth, first),
+            centre=self._address(centre),
+            metric=getattr(module.Metric, "dense" if dense else "diagonal" if metric else "identity"),
+            precision=self._address(metric.precision) if metric else 0,
+            whitener=self._address(metric.whitener) if metric else 0,
+            owners=self._points(job.owners, first, job.diagonal),
+            sources=self._points(job.sources, first, None),
         )
-        memory = [centre]
-        step = self._owner_multiple(self._launch_work(context.threads) / (40 * d * (d if dense else 4) * len(items)))
+        memory, point_work = [centre], d * (d * _PRECONDITIONING_WORK if dense else _PREPARING_WORK)
+        step = self._owner_multiple(self._launch_work(context.threads) / (point_work * len(items)))
         for side, points in (module.Side.owners, native.owners), (module.Side.sources, native.sources):
             if (
                 len(memory) == 2
@@ -104,19 +131,31 @@ class Launcher:
             workspace, points.workspace = self._allocate(kernels.workspace_bytes(native, side))
             memory.append(workspace)
             for part in cut(points.n, step):
-                kernels.prepare(native, side, module.Range(part.start, part.stop), context)
+                kernels.prepare(native, side, self._range(part), context)
         return native, memory
 
-    def _points(self, sample: Sample, first: int) -> tuple[int, int, int]:
-        return sample.n, self._address(sample.x, first), self._address(sample.score, first)
+    def _points(self, sample: Sample, first: int, diagonal: Tensor | None) -> Any:
+        return self._module.Points(
+            n=sample.n,
+            x=self._address(sample.x, first),
+            score=self._address(sample.score, first),
+            diagonal=self._address(diagonal, first),
+        )
+
+    def _range(self, part: range) -> Any:
+        return self._module.Range(part.start, part.stop)
 
     def _launch_blocks(
         self, native: Any, blocks: dict[Block, int], job: Job, items: range, context: Any, progress: Progress
     ) -> None:
         module, window = self._module, job.window or TRIANGLE
         dense = job.consumer == "pullback" and job.operand is not None and job.operand.ndim == 3
-        pairs = job.window is not None, module.Range(window.least_lag, window.most_lag + 1)
-        options = getattr(module.Consumer, job.consumer), *pairs, module.PullOptions(dense, *job.pull)
+        pull = module.PullOptions(
+            dense=dense,
+            off_diagonal=job.pull.off_diagonal,
+            owner_gradient=job.pull.row_gradient,
+            source_gradient=job.pull.column_gradient,
+        )
         parts = cut(job.columns, math.ceil(job.columns / math.ceil(job.columns / self._launch_columns(job))))
         for columns in parts:
             if job.is_forms:
@@ -127,9 +166,16 @@ class Launcher:
                 operand, out = self._address(job.operand, *corner), self._address(job.out, *corner)
             for (owners, sources), count in blocks.items():
                 launch = module.Job(
-                    *options,
-                    *(module.Range(owners.start, owners.stop), module.Range(sources.start, sources.stop)),
-                    *(len(columns), job.columns, operand, out, 0),
+                    consumer=getattr(module.Consumer, job.consumer),
+                    triangle=job.window is not None,
+                    lags=module.Range(window.least_lag, window.most_lag + 1),
+                    pull=pull,
+                    owners=self._range(owners),
+                    sources=self._range(sources),
+                    columns=len(columns),
+                    stride=job.columns,
+                    operand=operand,
+                    out=out,
                 )
                 self._launch(native, launch, context)
                 progress.advance(len(items) * count * len(columns))
@@ -150,7 +196,7 @@ class Launcher:
         if window is None:
             return [(owners, sources) for sources in cut(m, width) for owners in cut(n, height)]
         if window.most_lag < width:  # a narrow band, which one launch can follow for a long way
-            width = max(width, min(2**15, 2 ** int(math.log2(pairs / (window.most_lag + 128)))))
+            width = max(width, min(_WIDEST_BAND_LAUNCH, 2 ** int(math.log2(pairs / (window.most_lag + _PADDING)))))
             height = self._owner_multiple(3 * width)
         return [
             (owners, sources)
@@ -164,9 +210,12 @@ class Launcher:
 
     def _pair_work(self, problem: Problem, job: Job) -> float:
         d = problem.rows.x.shape[2]
-        work = 6 * d + 60.0 if job.with_features else (40 * d + 400.0) * (4 if self._on_gpu else 1)
-        work += self._launch_columns(job) * _COLUMN_WORK.get(job.consumer, 0) * (10 if self._on_gpu else 1)
-        return work * (1 if problem.rows.x.dtype == torch.float32 else 8 if self._on_gpu else 2)
+        work = _TILE_WORK.at(d) if job.with_features else _DIRECT_WORK.at(d) * (_GPU_DIRECT_COST if self._on_gpu else 1)
+        column_work = _COLUMN_WORK.get(job.consumer, 0) * (_GPU_COLUMN_COST if self._on_gpu else 1)
+        work += self._launch_columns(job) * column_work
+        if problem.rows.x.dtype == torch.float32:
+            return work
+        return work * (_GPU_FLOAT64_COST if self._on_gpu else _CPU_FLOAT64_COST)
 
     def _launch_columns(self, job: Job) -> int:
         narrow = self._on_gpu and job.consumer == "matvec"
@@ -176,13 +225,13 @@ class Launcher:
         return _GPU_WORK if self._on_gpu else _CPU_THREAD_WORK * threads
 
     def _owner_multiple(self, count: float, least: int = 1) -> int:
-        alignment: int = self._module.OWNER_ALIGNMENT
-        return max(least, int(count) // alignment) * alignment
+        return max(least, int(count) // ROW_ALIGNMENT) * ROW_ALIGNMENT
 
     def _context(self) -> Any:
         if self._has_stream:
-            return self._module.Context(1, self._device.index, torch.cuda.current_stream(self._device).cuda_stream)
-        return self._module.Context(torch.get_num_threads(), 0, 0)
+            stream = torch.cuda.current_stream(self._device).cuda_stream
+            return self._module.Context(threads=1, device=self._device.index, stream=stream)
+        return self._module.Context(threads=torch.get_num_threads())
 
     def _on_device(self) -> AbstractContextManager[Any]:
         return torch.cuda.device(self._device) if self._has_stream else nullcontext()

@@ -5,10 +5,18 @@ import math
 import torch
 from torch import Tensor
 
-from stein_ext._backends.launcher import Job, Launcher
-from stein_ext._backends.problem import TRIANGLE, Problem, Pull, RowGradients, Window, cut
+from stein_ext._backends.launcher import Job, Launcher, Work
+from stein_ext._backends.problem import Problem, Pull, RowGradients
 from stein_ext._backends.twin import Twin
-from stein_ext._progress import Progress
+from stein_ext._util.progress import Progress
+from stein_ext._util.ranges import cut
+from stein_ext._util.windows import ROW_ALIGNMENT, TRIANGLE, Window
+
+# In the launcher's units of work. Thinning is bound by memory, and a step costs as much as so many rows.
+_THINNING_WORK = Work(per_coordinate=100, fixed=400)
+_THINNING_STEP_ROWS, _GPU_THINNING_COST = 10_000, 10
+_RBM_UNIT_WORK = Work(per_coordinate=4, fixed=30)  # of a point and a hidden unit
+_MOST_RBM_WEIGHTS = 2**22  # packed for one launch
 
 
 class Native(Launcher):
@@ -73,14 +81,19 @@ class Native(Launcher):
             job = Job("thinning", problem.rows, problem.rows, indices, diagonal=diagonal)
             native, memory = self._prepare(problem, job, range(batch), context)
             indices[:, 0] = diagonal.argmin(1)
-            objective = torch.nn.functional.pad(diagonal, (0, -n % module.OWNER_ALIGNMENT), value=math.inf)
+            objective = torch.nn.functional.pad(diagonal, (0, -n % ROW_ALIGNMENT), value=math.inf)
             del diagonal, job
-            step_work = batch * (n + 10_000) * (100 * d + 400) * (10 if self._on_gpu else 1)  # bound by memory
+            step_work = batch * (n + _THINNING_STEP_ROWS) * _THINNING_WORK.at(d)
+            step_work *= _GPU_THINNING_COST if self._on_gpu else 1
             for steps in cut(m, max(1, int(self._launch_work(context.threads) / step_work)), 1):
                 launch = module.Job(
-                    *(module.Consumer.thinning, False, module.Range(0, n), module.PullOptions(*[False] * 4)),
-                    *(module.Range(0, n), module.Range(steps.start, steps.stop), m, objective.shape[1]),
-                    *(self._address(indices), self._address(objective), 0),
+                    consumer=module.Consumer.thinning,
+                    owners=module.Range(0, n),
+                    sources=self._range(steps),
+                    columns=m,
+                    stride=objective.shape[1],
+                    operand=self._address(indices),
+                    out=self._address(objective),
                 )
                 self._launch(native, launch, context)
                 progress.advance(len(steps))
@@ -95,7 +108,12 @@ class Native(Launcher):
         columns[: x.numel()].view(batch, d, n).copy_(x.mT)
         squares = self._empty(dtype, (batch, n * (n - 1) // 2))
         job = self._module.DistanceJob(
-            batch, n, d, dtype == torch.float64, self._address(columns), self._address(squares)
+            batch=batch,
+            n=n,
+            d=d,
+            is_double=dtype == torch.float64,
+            columns=self._address(columns),
+            out=self._address(squares),
         )
         self._kernels.distances(job, self._context())
         return squares
@@ -106,16 +124,25 @@ class Native(Launcher):
         shared = x.stride(0) == 0
         x, weight, b, c = (tensor.contiguous() for tensor in (x[:1] if shared else x, weight, b, c))
         context = self._context()
-        points = max(1, int(self._launch_work(context.threads) / (4 * d * hidden + 30 * hidden)))
+        points = max(1, int(self._launch_work(context.threads) / (hidden * _RBM_UNIT_WORK.at(d))))
         with self._on_device():
-            for items in cut(batch, max(1, min(points // n, 2**22 // (d * hidden)))):
+            for items in cut(batch, max(1, min(points // n, _MOST_RBM_WEIGHTS // (d * hidden)))):
                 first = items.start
                 for rows in cut(n, points):
                     job = self._module.RbmJob(
-                        *(len(items), len(rows), d, hidden, x.dtype == torch.float64, coupling),
-                        *(self._address(x, 0 if shared else first, rows.start), 0 if shared else n * d),
-                        *(self._address(parameter, first) for parameter in (weight, b, c)),
-                        *(self._address(score, first, rows.start), n * d, 0),
+                        batch=len(items),
+                        n=len(rows),
+                        d=d,
+                        hidden=hidden,
+                        is_double=x.dtype == torch.float64,
+                        coupling=coupling,
+                        x=self._address(x, 0 if shared else first, rows.start),
+                        x_step=0 if shared else n * d,
+                        weight=self._address(weight, first),
+                        visible_bias=self._address(b, first),
+                        hidden_bias=self._address(c, first),
+                        out=self._address(score, first, rows.start),
+                        out_step=n * d,
                     )
                     scratch, job.scratch = self._allocate(self._kernels.rbm_scratch_bytes(job, context))
                     self._kernels.rbm_score(job, context)

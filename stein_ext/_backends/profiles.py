@@ -1,5 +1,6 @@
 """The radial profiles at unit bandwidth: the twin of csrc/common/profiles.h."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
@@ -11,22 +12,41 @@ class Derivatives(NamedTuple):
     curvature: Tensor  # -4φ″
 
 
-def derivatives(profile: str, beta: float, r: Tensor) -> Derivatives:
-    if profile == "rbf":
-        value = (-0.5 * r).exp()
-        return Derivatives(value, value, -value)
-    if profile == "imq":
-        inverse = (1 + r).reciprocal()
-        value = inverse**-beta
-        slope = -2 * beta * value * inverse
-        return Derivatives(value, slope, (2 * beta - 2) * slope * inverse)
+class Profile(NamedTuple):
+    """Functions of r and beta."""
+
+    derivatives: Callable[[Tensor, float], Derivatives]
+    twist: Callable[[Tensor, float], Tensor | float]  # 2φ‴ / φ″
+    has_shape: bool = False  # whether c and beta apply
+
+
+def _rbf(r: Tensor, _: float) -> Derivatives:
+    value = (-0.5 * r).exp()
+    return Derivatives(value, value, -value)
+
+
+def _imq(r: Tensor, beta: float) -> Derivatives:
+    inverse = (1 + r).reciprocal()
+    value = inverse**-beta
+    slope = -2 * beta * value * inverse
+    return Derivatives(value, slope, (2 * beta - 2) * slope * inverse)
+
+
+def _matern52(r: Tensor, _: float) -> Derivatives:
     z = (5 * r).sqrt()
     decay = (-z).exp()
     return Derivatives((1 + z + 5 / 3 * r) * decay, 5 / 3 * (1 + z) * decay, -25 / 3 * decay)
 
 
-def twist(profile: str, beta: float, r: Tensor) -> Tensor | float:
-    """2φ‴ / φ″. Matérn's is infinite at 0, where it only ever multiplies a squared distance."""
-    if profile == "rbf":
-        return -1.0
-    return (2 * beta - 4) / (1 + r) if profile == "imq" else -5 * (5 * r).clamp(min=1e-36).rsqrt()
+PROFILES = {
+    "rbf": Profile(_rbf, lambda r, beta: -1.0),
+    "imq": Profile(_imq, lambda r, beta: (2 * beta - 4) / (1 + r), has_shape=True),
+    # This twist is infinite at 0, where it only ever multiplies a squared distance.
+    "matern52": Profile(_matern52, lambda r, beta: -5 * (5 * r).clamp(min=1e-36).rsqrt()),
+}
+
+
+def profile_named(name: str) -> Profile:
+    if name not in PROFILES:
+        raise ValueError(f"profile must be one of {', '.join(map(repr, PROFILES))}, not {name!r}")
+    return PROFILES[name]

@@ -8,7 +8,7 @@ from torch import Tensor
 from stein_ext._backends.native import Native
 from stein_ext._backends.problem import Problem, Pull, Sample
 from stein_ext._backends.twin import Twin
-from stein_ext._progress import Progress
+from stein_ext._util.progress import Progress
 
 
 def _results(backend: Native | Twin, device: torch.device) -> Iterator[tuple[str, Tensor]]:

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from stein_ext._backends import direct
-from stein_ext._backends.problem import TRIANGLE, WORD_ROWS, Problem, Sample, Window, cut, pairs_in, robust_centre
-from stein_ext._backends.profiles import derivatives
-from stein_ext._progress import Progress
+from stein_ext._backends.problem import Problem, Sample, robust_centre
+from stein_ext._util.packing import unpack_block
+from stein_ext._util.progress import Progress
+from stein_ext._util.ranges import cut
+from stein_ext._util.windows import TRIANGLE, Window, pairs_in
 
 
 class _Unit(NamedTuple):
@@ -84,7 +86,7 @@ def _pair_sums(problem: Problem, x: _Unit, y: _Unit, length: Tensor) -> _PairSum
 
 def _values(problem: Problem, sums: _PairSums, length: Tensor, separate: bool) -> Tensor:
     """u, or with `separate` the base kernel and u's four summands along dimension 1."""
-    phi, d = derivatives(problem.profile, problem.beta, sums.r), problem.rows.x.shape[-1]
+    phi, d = problem.derivatives(sums.r), problem.rows.x.shape[-1]
     amplitude = problem.gain / length**2
     if not separate:
         cross = sums.row_drift - sums.column_drift + d
@@ -124,19 +126,6 @@ def _tiles(
                 progress.advance(len(items) * pairs_in(rows, columns, window))
 
 
-def unpack(multipliers: Tensor, n: int, dtype: torch.dtype) -> Tensor:
-    """`(n, draws)` from either packed form."""
-    if multipliers.dtype == torch.int8:
-        return multipliers.mT.flatten(0, 1)[:n].to(dtype)
-    places = torch.arange(WORD_ROWS, dtype=torch.int32, device=multipliers.device)[:, None]
-    return (multipliers[:, None] >> places).bitwise_and_(1).flatten(0, 1)[:n].to(dtype).mul_(-2).add_(1)
-
-
-def _multipliers_of(multipliers: Tensor, rows: slice, draws: slice) -> Tensor:
-    words = multipliers[rows.start // WORD_ROWS : -(-rows.stop // WORD_ROWS), draws]
-    return unpack(words, rows.stop - rows.start, torch.float64)
-
-
 class Twin:
     """The reference for each kernel. Sums come back in float64."""
 
@@ -166,8 +155,8 @@ class Twin:
             u = (u / grid).round_() * grid
             for part in cut(multipliers.shape[1], 1024):
                 draws = slice(part.start, part.stop)
-                products = u @ _multipliers_of(multipliers, columns, draws)
-                forms[items, draws] += products.mul_(_multipliers_of(multipliers, rows, draws)).sum(1)
+                products = u @ unpack_block(multipliers, columns, draws)
+                forms[items, draws] += products.mul_(unpack_block(multipliers, rows, draws)).sum(1)
         return forms
 
     def matvec(self, problem: Problem, v: Tensor, progress: Progress) -> Tensor:

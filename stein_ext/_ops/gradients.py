@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stein_ext._ops.library import Gradients
+from stein_ext._ops.library import Gradients, KernelArguments
 from stein_ext._ops.pullbacks import discrepancy_backward, matrix_backward, witness_backward
 
 
@@ -16,42 +16,55 @@ def _unpacked(packed: Tensor, bandwidth: Tensor, position: str = "x", score: str
 
 
 def discrepancy_gradients(
-    wanted: set[str], upstream: Tensor, x: Tensor, score: Tensor, weights: Tensor | None, *rest: Any
+    wanted: set[str],
+    upstream: Tensor,
+    x: Tensor,
+    score: Tensor,
+    weights: Tensor | None,
+    kernel: KernelArguments,
+    *options: Any,
 ) -> Gradients:
-    packed = discrepancy_backward(upstream, x, score, weights, *rest)
-    gradients = _unpacked(packed, rest[0])
+    packed = discrepancy_backward(upstream, x, score, weights, *kernel, *options)
+    gradients = _unpacked(packed, kernel.bandwidth)
     if weights is not None:
         gradients["weights"] = (packed[..., -2] / weights.amax(1, keepdim=True)).to(weights.dtype)
     return gradients
 
 
-def _matrix_gradients(wanted: set[str], upstream: Tensor, v: Tensor | None, *arguments: Any) -> Gradients:
-    x, score, y, score_y, *rest = arguments
+def matvec_gradients(
+    wanted: set[str],
+    upstream: Tensor,
+    v: Tensor | None,
+    x: Tensor,
+    score: Tensor,
+    y: Tensor | None,
+    score_y: Tensor | None,
+    kernel: KernelArguments,
+    *options: Any,
+) -> Gradients:
+    """Without `v`, those of the matrix itself."""
     gradients: Gradients = {}
     if wanted & {"y", "score_y"}:
         transposed = (upstream.mT, None) if v is None else (v, upstream)
-        gradients = _unpacked(matrix_backward(*transposed, y, score_y, x, score, *rest), rest[0], "y", "score_y")
+        packed = matrix_backward(*transposed, y, score_y, x, score, *kernel, *options)
+        gradients = _unpacked(packed, kernel.bandwidth, "y", "score_y")
     if (wanted & {"x", "score", "bandwidth"}) - gradients.keys():
-        gradients |= _unpacked(matrix_backward(upstream, v, *arguments), rest[0])
+        gradients |= _unpacked(matrix_backward(upstream, v, x, score, y, score_y, *kernel, *options), kernel.bandwidth)
+    if "v" in wanted:
+        samples = (x, score, None, None) if y is None else (y, score_y, x, score)
+        gradients["v"] = torch.ops.stein_ext.stein_matvec(upstream, *samples, *kernel, *options)
     return gradients
 
 
 def gram_gradients(wanted: set[str], upstream: Tensor, *arguments: Any) -> Gradients:
-    return _matrix_gradients(wanted, upstream, None, *arguments)
+    return matvec_gradients(wanted, upstream, None, *arguments)
 
 
-def matvec_gradients(wanted: set[str], upstream: Tensor, v: Tensor, *arguments: Any) -> Gradients:
-    gradients = _matrix_gradients(wanted, upstream, v, *arguments)
-    if "v" in wanted:
-        x, score, y, score_y, *rest = arguments
-        samples = (x, score, None, None) if y is None else (y, score_y, x, score)
-        gradients["v"] = torch.ops.stein_ext.stein_matvec(upstream, *samples, *rest)
-    return gradients
+def witness_gradients(
+    wanted: set[str], upstream: Tensor, x: Tensor, score: Tensor, at: Tensor, kernel: KernelArguments, *options: Any
+) -> Gradients:
+    def packed(in_at: bool) -> Tensor:
+        return witness_backward(upstream, x, score, at, *kernel, in_at, *options)
 
-
-def witness_gradients(wanted: set[str], upstream: Tensor, *arguments: Any) -> Gradients:
-    def part(in_at: bool, *names: str) -> Gradients:
-        return _unpacked(witness_backward(upstream, *arguments[:-2], in_at, *arguments[-2:]), arguments[3], *names)
-
-    gradients = part(True, "at", "") if "at" in wanted else {}
-    return gradients | part(False) if wanted - gradients.keys() else gradients
+    gradients = _unpacked(packed(True), kernel.bandwidth, "at", "") if "at" in wanted else {}
+    return gradients | _unpacked(packed(False), kernel.bandwidth) if wanted - gradients.keys() else gradients

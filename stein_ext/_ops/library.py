@@ -1,19 +1,16 @@
 """Registers a Python function as a torch op, with its derivatives and its rule for vmap."""
 
+import ast
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction
+
+from stein_ext._ops.internals import PRIVATE, Private
 
 _library = torch.library.Library("stein_ext", "DEF")
 
-_PLAIN_CPU = (
-    torch.DispatchKeySet(torch.DispatchKey.CPU) | torch.DispatchKeySet(torch.DispatchKey.AutogradCPU)
-).raw_repr()
 _SHARED_BY_THE_BATCH = ("preconditioner", "multipliers")
 
 Op = Callable[..., Tensor]
@@ -26,53 +23,91 @@ SAMPLES = f"Tensor x, Tensor score, Tensor? y, Tensor? score_y, {KERNEL}"
 OPTIONS = "str backend='auto', bool? progress=None"
 
 
+class KernelArguments(NamedTuple):
+    """A schema's `KERNEL`. The functions behind an op get it as one argument."""
+
+    bandwidth: Tensor
+    preconditioner: Tensor | None
+    profile: str
+    c: float
+    beta: float
+
+
+class _Schema:
+    def __init__(self, signature: str) -> None:
+        self.name, arguments = signature.removesuffix(")").split("(")
+        entries = [entry.split()[1].partition("=") for entry in arguments.split(", ")]
+        self.names = [name for name, _, _ in entries]
+        self.defaults = tuple(ast.literal_eval(default or "None") for _, _, default in entries)
+
+    def adapted(self, function: Callable[..., Any], leading: int = 0) -> Callable[..., Any]:
+        """Takes `leading` arguments and then the op's, whose trailing defaults torch leaves out."""
+        defaults = (None,) * leading + self.defaults
+        if "bandwidth" not in self.names:
+            return lambda *given: function(*given, *defaults[len(given) :])
+        start = leading + self.names.index("bandwidth")
+        stop = start + len(KernelArguments._fields)
+        return lambda *given: function(
+            *given[:start], KernelArguments(*given[start:stop]), *given[stop:], *defaults[len(given) :]
+        )
+
+
 def _any_requires_grad(arguments: tuple[Any, ...]) -> bool:
     """torch._C has its own, which fails on our arguments in torch 2.6."""
     return any(getattr(argument, "requires_grad", False) for argument in arguments)
 
 
-def _function_for(op: Any, backward: Backward | None) -> Any:
+def _function_for(schema: _Schema, base: type, forward: Op, backward: Backward | None) -> Any:
     """Left alone, torch would drop an op's derivatives silently. This gives the right ones, or raises.
 
-    It serves one level of torch.func, as the derivative of a built-in op does.
+    `forward` takes the op's arguments, and then whether gradients are on.
     """
-    names = [argument.name for argument in op._schema.arguments]
 
-    class Function(_SingleLevelFunction):
-        @staticmethod
-        def forward(*arguments: Any) -> Tensor:
-            # A Function switches both modes off, which would hide the op from the levels below.
-            with (
-                torch.set_grad_enabled(arguments[-1]),
-                forward_ad._set_fwd_grad_enabled(True),
-                torch._C._AutoDispatchBelowAutograd(),
-            ):
-                return op(*arguments[:-1])
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.constants = [None if isinstance(value, Tensor) else value for value in inputs[:-1]]
+        ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in inputs[:-1]))
 
-        @staticmethod
-        def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-            ctx.constants = [None if isinstance(value, Tensor) else value for value in inputs[:-1]]
-            ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in inputs[:-1]))
+    def pull_back(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        saved = zip(ctx.saved_tensors, ctx.constants, strict=True)
+        arguments = [constant if value is None else value for value, constant in saved]
+        given = zip(schema.names, arguments, ctx.needs_input_grad, strict=False)
+        wanted = {name: value for name, value, on in given if on}
+        gradients = backward(set(wanted), upstream, *arguments) if backward else {}
+        for name in wanted.keys() - gradients.keys():
+            gradients[name] = _refuse(
+                upstream, wanted[name], f"stein_ext::{schema.name} is not differentiable in {name}"
+            )
+        return *(gradients[name] if name in wanted else None for name in schema.names), None
 
-        @staticmethod
-        def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-            saved = zip(ctx.saved_tensors, ctx.constants, strict=True)
-            arguments = [constant if value is None else value for value, constant in saved]
-            wanted = {
-                name: value for name, value, on in zip(names, arguments, ctx.needs_input_grad, strict=False) if on
-            }
-            gradients = backward(set(wanted), *upstream, *arguments) if backward else {}
-            for name in wanted.keys() - gradients.keys():
-                gradients[name] = _refuse(*upstream, wanted[name], f"{op._schema.name} is not differentiable in {name}")
-            return *(gradients[name] if name in wanted else None for name in names), None
-
-    Function.__name__ = Function.__qualname__ = op._schema.name.split("::")[1]
-    return Function
+    methods: dict[str, Any] = {"forward": forward, "setup_context": setup_context, "backward": pull_back}
+    return type(schema.name, (base,), {name: staticmethod(method) for name, method in methods.items()})
 
 
-def _vmap_rule(op: Any) -> Callable[..., tuple[Tensor, int]]:
-    names = [argument.name for argument in op._schema.arguments]
+def _register_autograd(schema: _Schema, op: Op, compute: Op, backward: Backward | None, private: Private) -> None:
+    def forward(*arguments: Any) -> Tensor:
+        # A Function switches both modes off, which would hide the op from the levels below.
+        with torch.set_grad_enabled(arguments[-1]), private.set_forward_mode(True), private.below_autograd():
+            return op(*arguments[:-1])
 
+    function = _function_for(schema, private.single_level_function, forward, backward)
+
+    def with_autograd(keys: Any, *arguments: Any) -> Tensor:
+        if private.in_forward_mode() or (torch.is_grad_enabled() and _any_requires_grad(arguments)):
+            with private.allow_single_level():
+                return function.apply(*arguments, *schema.defaults[len(arguments) :], torch.is_grad_enabled())
+        with private.below_autograd():
+            # With no mode or subclass to serve, a second trip through the dispatcher would only cost time.
+            return (compute if private.is_plain_cpu(keys) else op)(*arguments)
+
+    _library.impl(schema.name, with_autograd, "Autograd", with_keyset=True)
+
+
+def _register_public_autograd(schema: _Schema, compute: Op, backward: Backward | None) -> None:
+    function = _function_for(schema, torch.autograd.Function, lambda *arguments: compute(*arguments[:-1]), backward)
+    _library.impl(schema.name, lambda *given: function.apply(*given, *schema.defaults[len(given) :], False), "Autograd")
+
+
+def _vmap_rule(op: Op, names: list[str]) -> Callable[..., tuple[Tensor, int]]:
     def rule(info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[Tensor, int]:
         size, given = info.batch_size, list(zip(names, arguments, axes, strict=False))
         if any(name in _SHARED_BY_THE_BATCH and axis is not None for name, _, axis in given):
@@ -94,27 +129,19 @@ def _vmap_rule(op: Any) -> Callable[..., tuple[Tensor, int]]:
 
 def define(signature: str, *, fake: Op, backward: Backward | None = None) -> Callable[[Op], Op]:
     """Decorates the implementation of `stein_ext::signature`, and returns the op in its place."""
-    name = signature.split("(")[0]
+    schema = _Schema(signature)
 
     def register(implementation: Op) -> Op:
         _library.define(f"{signature} -> Tensor")
-        op = getattr(torch.ops.stein_ext, name).default
-        defaults = tuple(argument.default_value for argument in op._schema.arguments)  # torch leaves them out
-        _library.impl(name, lambda *given: implementation(*given, *defaults[len(given) :]), "CompositeExplicitAutograd")
-        torch.library.register_fake(f"stein_ext::{name}", fake, lib=_library)
-        torch.library.register_vmap(f"stein_ext::{name}", _vmap_rule(op), lib=_library)
-        function = _function_for(op, backward)
-
-        def with_autograd(keys: Any, *arguments: Any) -> Tensor:
-            arguments += defaults[len(arguments) :]
-            if forward_ad._current_level >= 0 or (torch.is_grad_enabled() and _any_requires_grad(arguments)):
-                with enable_single_level_autograd_function():
-                    return function.apply(*arguments, torch.is_grad_enabled())
-            with torch._C._AutoDispatchBelowAutograd():
-                # With no mode or subclass to serve, a second trip through the dispatcher would only cost time.
-                return (implementation if keys.raw_repr() == _PLAIN_CPU else op)(*arguments)
-
-        _library.impl(name, with_autograd, "Autograd", with_keyset=True)
+        op, name = getattr(torch.ops.stein_ext, schema.name).default, f"stein_ext::{schema.name}"
+        compute, pull_back = schema.adapted(implementation), backward and schema.adapted(backward, leading=2)
+        _library.impl(schema.name, compute, "CompositeExplicitAutograd")
+        torch.library.register_fake(name, schema.adapted(fake), lib=_library)
+        torch.library.register_vmap(name, _vmap_rule(op, schema.names), lib=_library)
+        if PRIVATE is None:
+            _register_public_autograd(schema, compute, pull_back)
+        else:
+            _register_autograd(schema, op, compute, pull_back, PRIVATE)
         return op
 
     return register

@@ -7,24 +7,27 @@ from torch import Tensor
 
 from stein_ext._backends import select
 from stein_ext._backends.problem import Problem
-from stein_ext._ops.checks import check_finite, check_fits, check_tensor, make_problem, without_overflow
+from stein_ext._ops.checks import make_problem, without_overflow
 from stein_ext._ops.gradients import gram_gradients, matvec_gradients
-from stein_ext._ops.library import OPTIONS, SAMPLES, Op, define
-from stein_ext._progress import Progress
-
-
-def _split(arguments: tuple[Any, ...]) -> tuple[Problem, str, bool | None]:
-    """The problem, the backend and the progress option."""
-    return make_problem(*arguments[:9]), arguments[9], arguments[10]
+from stein_ext._ops.library import OPTIONS, SAMPLES, KernelArguments, Op, define
+from stein_ext._util.checks import check_finite, check_fits, check_tensor
+from stein_ext._util.progress import Progress
 
 
 def _define_dense(name: str, layers: tuple[int, ...]) -> Op:
     def fake(x: Tensor, score: Tensor, y: Tensor | None, *_: Any) -> Tensor:
         return x.new_empty(x.shape[0], *layers, x.shape[1], (x if y is None else y).shape[1])
 
-    def implementation(*arguments: Any) -> Tensor:
-        problem, backend, progress = _split(arguments)
-        x = problem.rows.x
+    def implementation(
+        x: Tensor,
+        score: Tensor,
+        y: Tensor | None,
+        score_y: Tensor | None,
+        kernel: KernelArguments,
+        backend: str,
+        progress: bool | None,
+    ) -> Tensor:
+        problem = make_problem(x, score, kernel, y, score_y)
         kernels = select(backend, x.device)
 
         def compute(problem: Problem) -> Tensor:
@@ -50,10 +53,19 @@ stein_terms = _define_dense("stein_terms", (5,))  # (batch, 5, n, m)
     fake=lambda v, x, *_: x.new_empty(*x.shape[:2], v.shape[2]),
     backward=matvec_gradients,
 )
-def stein_matvec(v: Tensor, *arguments: Any) -> Tensor:
+def stein_matvec(
+    v: Tensor,
+    x: Tensor,
+    score: Tensor,
+    y: Tensor | None,
+    score_y: Tensor | None,
+    kernel: KernelArguments,
+    backend: str,
+    progress: bool | None,
+) -> Tensor:
     """(batch, n, b): U v, for v of (batch, m, b)."""
-    problem, backend, progress = _split(arguments)
-    x, m = problem.rows.x, problem.columns.n
+    problem = make_problem(x, score, kernel, y, score_y)
+    m = problem.columns.n
     if v.ndim == 3 and v.shape[1] != m:
         raise ValueError(f"v has {v.shape[1]} rows, but the matrix has {m} columns")
     check_tensor(v, "v", (len(x), m, "b"), x)

@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 
 from stein_ext._backends import select
-from stein_ext._backends.problem import Metric, cut, robust_centre
-from stein_ext._ops.checks import ResultOverflowError, check_finite, check_fits, check_tensor, is_finite, metric_for
+from stein_ext._backends.problem import robust_centre
+from stein_ext._ops.checks import metric_for
 from stein_ext._ops.library import define
+from stein_ext._util.checks import ResultOverflowError, check_finite, check_fits, check_tensor, is_finite
+from stein_ext._util.metric import Metric
+from stein_ext._util.ranges import cut
 
 _PROBES = 8192
 

@@ -1,23 +1,15 @@
 """The ops that move or choose points."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from stein_ext._backends import select
 from stein_ext._backends.problem import Problem
-from stein_ext._ops.checks import (
-    ResultOverflowError,
-    check_fits,
-    is_finite,
-    make_problem,
-    make_witness_problem,
-    without_overflow,
-)
+from stein_ext._ops.checks import make_problem, make_witness_problem, without_overflow
 from stein_ext._ops.gradients import witness_gradients
-from stein_ext._ops.library import KERNEL, OPTIONS, define
-from stein_ext._progress import Progress
+from stein_ext._ops.library import KERNEL, OPTIONS, KernelArguments, define
+from stein_ext._util.checks import ResultOverflowError, check_fits, is_finite
+from stein_ext._util.progress import Progress
 
 
 @define(
@@ -25,9 +17,11 @@ from stein_ext._progress import Progress
     fake=lambda x, score, at, *_: at.new_empty(at.shape),
     backward=witness_gradients,
 )
-def witness(x: Tensor, *arguments: Any) -> Tensor:
+def witness(
+    x: Tensor, score: Tensor, at: Tensor, kernel: KernelArguments, backend: str, progress: bool | None
+) -> Tensor:
     """(batch, m, d): meanⱼ [k(xⱼ, z) sⱼ + ∇ k(xⱼ, z)] at each row z of `at`."""
-    problem, (backend, progress) = make_witness_problem(x, *arguments[:-2]), arguments[-2:]
+    problem = make_witness_problem(x, score, at, kernel)
 
     def compute(problem: Problem) -> Tensor:
         with Progress("witness", progress) as bar:
@@ -40,9 +34,9 @@ def witness(x: Tensor, *arguments: Any) -> Tensor:
     f"thin(Tensor x, Tensor score, int m, {KERNEL}, {OPTIONS})",
     fake=lambda x, score, m, *_: x.new_empty(x.shape[0], m, dtype=torch.int64),
 )
-def thin(x: Tensor, score: Tensor, m: int, *arguments: Any) -> Tensor:
+def thin(x: Tensor, score: Tensor, m: int, kernel: KernelArguments, backend: str, progress: bool | None) -> Tensor:
     """(batch, m): the indices of greedy Stein thinning."""
-    problem, (backend, progress) = make_problem(x, score, None, None, *arguments[:-2]), arguments[-2:]
+    problem = make_problem(x, score, kernel)
     if m < 1:
         raise ValueError(f"m must be at least 1, not {m}")
     check_fits(8 * len(x) * m, x.device, f"m={m:,}")

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from stein_ext._backends import Backend, select
-from stein_ext._backends.problem import Problem, Pull, RowGradients, Sample, cut
-from stein_ext._backends.profiles import derivatives
-from stein_ext._ops.checks import check_finite, check_tensor, make_problem, make_witness_problem, without_overflow
-from stein_ext._ops.library import KERNEL, OPTIONS, SAMPLES, define
-from stein_ext._ops.weights import Weighting, running_total, total
-from stein_ext._progress import Progress
+from stein_ext._backends.problem import Problem, Pull, RowGradients, Sample
+from stein_ext._ops.checks import make_problem, make_witness_problem, without_overflow
+from stein_ext._ops.library import KERNEL, OPTIONS, SAMPLES, KernelArguments, define
+from stein_ext._ops.weights import Weighting
+from stein_ext._util.checks import check_finite, check_tensor
+from stein_ext._util.progress import Progress
+from stein_ext._util.ranges import cut
+from stein_ext._util.sums import running_total, total
 
 _BLOCK_VALUES = 2**21  # of the pairs' weights, held at once
 
@@ -42,9 +44,17 @@ def _packed(compute: Callable[[Problem], RowGradients], problem: Problem, like: 
     f"{KERNEL}, str statistic, {OPTIONS})",
     fake=lambda _, x, *__: _like(x),
 )
-def discrepancy_backward(upstream: Tensor, x: Tensor, score: Tensor, weights: Tensor | None, *arguments: Any) -> Tensor:
-    *kernel, statistic, backend, progress = arguments
-    problem = make_problem(x, score, None, None, *kernel)
+def discrepancy_backward(
+    upstream: Tensor,
+    x: Tensor,
+    score: Tensor,
+    weights: Tensor | None,
+    kernel: KernelArguments,
+    statistic: str,
+    backend: str,
+    progress: bool | None,
+) -> Tensor:
+    problem = make_problem(x, score, kernel)
     _check_upstream(upstream, x.shape[:1], x)
     weights, mass, is_delicate = Weighting.of(weights, x, statistic)
     w = problem.bandwidth.new_ones(x.shape[:2]) if weights is None else weights
@@ -76,18 +86,28 @@ def discrepancy_backward(upstream: Tensor, x: Tensor, score: Tensor, weights: Te
 def _add_diagonal(sums: RowGradients, problem: Problem, w: Tensor) -> None:
     """In closed form: among the tiles its rounding errors would drown the gradient of a narrow kernel."""
     score, length = problem.rows.score, problem.length[..., 0]
-    slope = derivatives(problem.profile, problem.beta, torch.zeros_like(length)).slope
-    trace, w = slope * score.shape[2] / length**2, problem.gain * w
-    sums.score.addcmul_(w[..., None], score)
-    sums.value.add_(w * (score.double().square().sum(2) + trace))
+    phi = problem.derivatives(torch.zeros_like(length))
+    trace, w = phi.slope * score.shape[2] / length**2, problem.gain * w
+    sums.score.addcmul_((phi.value * w)[..., None], score)
+    sums.value.add_(w * (phi.value * score.double().square().sum(2) + trace))
     sums.bandwidth.sub_(2 * w * trace)
 
 
 @define(f"matrix_backward(Tensor upstream, Tensor? v, {SAMPLES}, {OPTIONS})", fake=lambda _, __, x, *___: _like(x))
-def matrix_backward(upstream: Tensor, v: Tensor | None, *arguments: Any) -> Tensor:
+def matrix_backward(
+    upstream: Tensor,
+    v: Tensor | None,
+    x: Tensor,
+    score: Tensor,
+    y: Tensor | None,
+    score_y: Tensor | None,
+    kernel: KernelArguments,
+    backend: str,
+    progress: bool | None,
+) -> Tensor:
     """Of Σ gᵢⱼuᵢⱼ in the rows, with g = upstream, or upstream vᵀ. Without `y`, in the columns too."""
-    problem, (backend, progress) = make_problem(*arguments[:9]), arguments[9:]
-    x, m, square = problem.rows.x, problem.columns.n, problem.columns is problem.rows
+    problem = make_problem(x, score, kernel, y, score_y)
+    m, square = problem.columns.n, problem.columns is problem.rows
     _check_upstream(upstream, (*x.shape[:2], m if v is None else "b"), x)
     if v is not None:
         _check_upstream(v, (len(x), m, upstream.shape[2]), x)
@@ -133,12 +153,20 @@ def _largest(values: Tensor) -> Tensor:
 
 @define(
     f"witness_backward(Tensor upstream, Tensor x, Tensor score, Tensor at, {KERNEL}, bool in_at, {OPTIONS})",
-    fake=lambda _, x, __, at, *rest: _like(at if rest[5] else x),
+    fake=lambda upstream, x, score, at, kernel, in_at, *_: _like(at if in_at else x),
 )
-def witness_backward(upstream: Tensor, x: Tensor, score: Tensor, at: Tensor, *arguments: Any) -> Tensor:
+def witness_backward(
+    upstream: Tensor,
+    x: Tensor,
+    score: Tensor,
+    at: Tensor,
+    kernel: KernelArguments,
+    in_at: bool,
+    backend: str,
+    progress: bool | None,
+) -> Tensor:
     """In `at`, or else in the sample. upstream · witness is a u whose point in `at` has the score `upstream`."""
-    *kernel, in_at, backend, progress = arguments
-    problem = make_witness_problem(x, score, at, *kernel)
+    problem = make_witness_problem(x, score, at, kernel)
     _check_upstream(upstream, at.shape, x)
     scale = _largest(upstream) * problem.length
 

@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from stein_ext._backends import select
-from stein_ext._ops.checks import check_tensor
 from stein_ext._ops.library import Gradients, define
+from stein_ext._util.checks import check_tensor
 
 
 def _backward(

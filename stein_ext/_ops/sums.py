@@ -7,12 +7,16 @@ import torch
 from torch import Tensor
 
 from stein_ext._backends import select
-from stein_ext._backends.problem import ROW_ALIGNMENT, TRIANGLE, WORD_ROWS, Problem, Window
-from stein_ext._ops.checks import check_device, make_problem, without_overflow
+from stein_ext._backends.problem import Problem
+from stein_ext._ops.checks import make_problem, without_overflow
 from stein_ext._ops.gradients import discrepancy_gradients
-from stein_ext._ops.library import KERNEL, OPTIONS, define
-from stein_ext._ops.weights import Weighting, check_weights, running_total, total
-from stein_ext._progress import Progress
+from stein_ext._ops.library import KERNEL, OPTIONS, KernelArguments, define
+from stein_ext._ops.weights import Weighting
+from stein_ext._util.checks import check_device, check_weights
+from stein_ext._util.packing import WORD_ROWS
+from stein_ext._util.progress import Progress
+from stein_ext._util.sums import running_total, total
+from stein_ext._util.windows import ROW_ALIGNMENT, TRIANGLE, Window
 
 
 @define(
@@ -24,17 +28,13 @@ def discrepancy(
     x: Tensor,
     score: Tensor,
     weights: Tensor | None,
-    bandwidth: Tensor,
-    preconditioner: Tensor | None,
-    profile: str,
-    c: float,
-    beta: float,
+    kernel: KernelArguments,
     statistic: str,
     backend: str,
     progress: bool | None,
 ) -> Tensor:
     """(batch,): the U-statistic ('u'), the V-statistic ('v') or its square root ('root')."""
-    problem = make_problem(x, score, None, None, bandwidth, preconditioner, profile, c, beta)
+    problem = make_problem(x, score, kernel)
     weights, mass, is_delicate = Weighting.of(weights, x, statistic)
     problem, unbiased = problem.widened() if is_delicate else problem, statistic == "u"
     kernels = select(backend, x.device)
@@ -60,19 +60,9 @@ def _non_negative(values: Any) -> Any:
 
 
 @define(f"cumulative_ksd(Tensor x, Tensor score, {KERNEL}, {OPTIONS})", fake=lambda x, *_: x.new_empty(x.shape[:2]))
-def cumulative_ksd(
-    x: Tensor,
-    score: Tensor,
-    bandwidth: Tensor,
-    preconditioner: Tensor | None,
-    profile: str,
-    c: float,
-    beta: float,
-    backend: str,
-    progress: bool | None,
-) -> Tensor:
+def cumulative_ksd(x: Tensor, score: Tensor, kernel: KernelArguments, backend: str, progress: bool | None) -> Tensor:
     """(batch, n): the KSD of each prefix."""
-    problem = make_problem(x, score, None, None, bandwidth, preconditioner, profile, c, beta)
+    problem = make_problem(x, score, kernel)
     kernels = select(backend, x.device)
 
     def compute(problem: Problem) -> Tensor:
@@ -93,17 +83,13 @@ def quadratic_forms(
     multipliers: Tensor,
     x: Tensor,
     score: Tensor,
-    bandwidth: Tensor,
-    preconditioner: Tensor | None,
-    profile: str,
-    c: float,
-    beta: float,
+    kernel: KernelArguments,
     backend: str,
     progress: bool | None,
     window: list[int] | None,
 ) -> Tensor:
-    """(batch, draws), float64: Σ_{i≠j} wᵢwⱼuᵢⱼ for each draw w, packed as `_multipliers` describes."""
-    problem = make_problem(x, score, None, None, bandwidth, preconditioner, profile, c, beta)
+    """(batch, draws), float64: Σ_{i≠j} wᵢwⱼuᵢⱼ for each draw w, packed as `_util.packing` describes."""
+    problem = make_problem(x, score, kernel)
     words = -(-problem.rows.n // WORD_ROWS)
     if multipliers.dtype not in (torch.int32, torch.int8):
         raise TypeError(f"multipliers must be int32 sign bits or int8 counts, not {multipliers.dtype}")
@@ -125,10 +111,17 @@ def quadratic_forms(
     f"row_sums(Tensor x, Tensor score, Tensor? weights, {KERNEL}, {OPTIONS}, int[]? window=None)",
     fake=lambda x, *_: x.new_empty(x.shape[0], 2, x.shape[1], dtype=torch.float64),
 )
-def row_sums(x: Tensor, score: Tensor, weights: Tensor | None, *arguments: Any) -> Tensor:
+def row_sums(
+    x: Tensor,
+    score: Tensor,
+    weights: Tensor | None,
+    kernel: KernelArguments,
+    backend: str,
+    progress: bool | None,
+    window: list[int] | None,
+) -> Tensor:
     """(batch, 2, n), float64: Σ_{j<i} wⱼuᵢⱼ, and uᵢᵢ."""
-    *kernel, backend, progress, window = arguments
-    problem = make_problem(x, score, None, None, *kernel)
+    problem = make_problem(x, score, kernel)
     if weights is not None:
         check_weights(weights, x)
         problem = problem if ((weights > 1e-9) | (weights == 0)).all() else problem.widened()

@@ -1,34 +1,11 @@
-"""The weights of a U- or V-statistic, and sums whose bits do not depend on the threads."""
+"""The weights of a U- or V-statistic."""
 
 from typing import Any, NamedTuple
 
-import numpy as np
 from torch import Tensor
 
-from stein_ext._ops.checks import check_device, check_finite, check_tensor
-
-
-def total(values: Tensor) -> np.ndarray:
-    """Sums over the last dimension. On a CPU, torch's own change bits with the thread count."""
-    return values.numpy().sum(-1) if values.is_cpu else values.sum(-1).cpu().numpy()
-
-
-def running_total(values: Tensor) -> Tensor:
-    """On a GPU, torch's cumsum changes bits from run to run."""
-    return values.cpu().cumsum(-1).to(values.device)
-
-
-def pair_mass(weights: Tensor) -> np.ndarray:
-    """Σ_{i≠j} wᵢwⱼ term by term, since (Σw)² - Σw² cancels when one weight dominates."""
-    return 2 * total(weights[:, 1:] * running_total(weights)[:, :-1])
-
-
-def check_weights(weights: Tensor, x: Tensor) -> None:
-    check_tensor(weights, "weights", tuple(x.shape[:2]))
-    check_device(weights, "weights", x)
-    check_finite(weights, "weights")
-    if weights.min() < 0:
-        raise ValueError(f"weights must not be negative, but row {int((weights < 0).nonzero()[0, 1])} is")
+from stein_ext._util.checks import check_weights
+from stein_ext._util.sums import pair_mass, total
 
 
 class Weighting(NamedTuple):

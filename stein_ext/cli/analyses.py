@@ -14,19 +14,13 @@ import torch
 from torch import Tensor
 
 import stein_ext as se
-from stein_ext._backends import why_not_native
-from stein_ext._files import write_whole
+from stein_ext._util.files import write_whole
+from stein_ext.build_info import why_not_native
+from stein_ext.gof import CATALOGUE
 from stein_ext.readers import Draws, read_draws
 
 KERNELS = {"imq": se.IMQ, "rbf": se.RBF, "matern52": se.Matern52}
-TESTS: dict[str, Callable[..., se.SteinTestResult]] = {
-    "ksd": se.ksd_test,
-    "aggregated": se.aggregated_ksd_test,
-    "linear": se.linear_ksd_test,
-    "incomplete": se.incomplete_ksd_test,
-    "nystrom": se.nystrom_ksd_test,
-    "fssd": se.fssd_test,
-}
+TESTS = {name: entry.run for name, entry in CATALOGUE.items() if entry.takes("kernel")}
 
 
 class Report(NamedTuple):
@@ -49,24 +43,23 @@ def ksd(draws: Draws, kernel: se.Kernel, options: argparse.Namespace) -> Report:
 
 def test(draws: Draws, kernel: se.Kernel, options: argparse.Namespace) -> Report:
     x, score = draws.x.flatten(0, 1), draws.score.flatten(0, 1)
-    settings = {"alpha": options.alpha, "backend": options.backend}
-    if options.method != "linear":
-        settings |= {"generator": torch.Generator().manual_seed(options.seed), "progress": options.progress}
-        settings |= {"n_resamples": options.resamples} if options.resamples else {}
-    elif options.plot or options.resamples:
-        raise ValueError("the linear test does not resample, so it takes neither --plot nor --resamples")
-    if options.method == "ksd":
+    entry, generator = CATALOGUE[options.method], torch.Generator().manual_seed(options.seed)
+    settings = entry.options(
+        alpha=options.alpha, backend=options.backend, generator=generator, progress=options.progress
+    )
+    if (options.plot or options.resamples) and not entry.takes("n_resamples"):
+        raise ValueError(f"the {options.method} test does not resample, so it takes neither --plot nor --resamples")
+    settings |= {"n_resamples": options.resamples} if options.resamples else {}
+    if entry.takes("bootstrap"):
         are_chains = draws.from_stan or len(draws.x) > 1 or options.flip_probability is not None
         bootstrap = options.bootstrap or ("markov" if are_chains else "rademacher")
         settings |= {"bootstrap": bootstrap, "flip_probability": options.flip_probability}
         x, score = (draws.x, draws.score) if bootstrap == "markov" else (x, score)
     elif options.bootstrap or options.flip_probability is not None:
         raise ValueError(f"--bootstrap and --flip-probability belong to --method ksd, not to {options.method}")
-    result = TESTS[options.method](x, score, kernel, **settings)
-    names = "statistic", "pvalue", "reject", "alpha", "method", "flip_probability", "autocorrelation_time"
-    fields = {name: value for name in names if (value := getattr(result, name)) is not None}
-    fields |= {"bootstrap": settings["bootstrap"]} if "bootstrap" in settings else {}
-    fields |= {} if result.locations is None else {"locations": result.locations.tolist()}
+    result = entry.run(x, score, kernel, **settings)
+    fields = {name: getattr(result, name) for name in ("statistic", "pvalue", "reject", "alpha", "method")}
+    fields |= result.details() | ({"bootstrap": settings["bootstrap"]} if "bootstrap" in settings else {})
     return Report(str(result), fields, lambda ax: se.plot.null_distribution(result, ax=ax), result.kernel)
 
 

@@ -6,7 +6,7 @@ import time
 import torch
 
 import stein_ext as se
-from stein_ext._backends import why_not_native
+from stein_ext.build_info import why_not_native
 
 
 def demo(options: argparse.Namespace) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from stein_ext._backends.problem import check_bandwidth
+from stein_ext._util.checks import check_bandwidth
 
 
 def integer(least: int, most: int = 2**63 - 1) -> Callable[[str], int]:

@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stein_ext import _multipliers, _ops
-from stein_ext._backends.problem import cut
-from stein_ext._inputs import BackendName, as_count, as_level, as_points, as_positive, check_run_options
-from stein_ext.discrepancies import ksd_squared, stein_diagonal, stein_gram, stein_matvec
-from stein_ext.kernels import IMQ, RBF, Kernel, kernel_arguments
-from stein_ext.scores import scores_at
+from stein_ext._pairs import Pairs
+from stein_ext._util.inputs import BackendName, as_count, as_level, as_points, as_positive, check_run_options
+from stein_ext._util.packing import pack_signs
+from stein_ext._util.ranges import cut
+from stein_ext.discrepancies import ksd_squared, stein_gram, stein_matvec
+from stein_ext.kernels import IMQ, RBF, Kernel
+from stein_ext.models import scores_at
 
 _VALUES_AT_ONCE = 2**24
 
@@ -104,6 +105,5 @@ class KernelSteinTest:
         """wᵀUw for each column w."""
         if not (weights.abs() == 1).all():
             return (weights * stein_matvec(x, scores, weights, kernel, backend=self.backend)).sum(0)
-        arguments = x[None], scores[None], *kernel_arguments(kernel, x, self.backend), self.backend
-        signs = _multipliers.pack_signs(weights != weights[0])
-        return _ops.quadratic_forms(signs, *arguments)[0] + stein_diagonal(x, scores, kernel, self.backend).sum()
+        pairs = Pairs(x, scores, kernel, self.backend, None)
+        return pairs.forms(pack_signs(weights != weights[0])) + pairs.diagonal().sum()

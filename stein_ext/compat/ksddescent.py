@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stein_ext._inputs import as_count, as_points, as_positive, check_choice
+from stein_ext._util.inputs import as_count, as_points, as_positive, check_choice
 from stein_ext.discrepancies import witness
 from stein_ext.kernels import IMQ, RBF, Kernel
 from stein_ext.particles import loss_and_gradient, minimise

@@ -9,8 +9,8 @@ from pyro.infer import SVGD as PyroSVGD
 from pyro.infer import RBFSteinKernel
 from torch import Tensor
 
-from stein_ext._inputs import BackendName, check_run_options
-from stein_ext._ops.checks import check_finite
+from stein_ext._util.checks import check_finite
+from stein_ext._util.inputs import BackendName, check_run_options
 from stein_ext.discrepancies import witness
 from stein_ext.kernels import RBF
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from stein_ext import selection
-from stein_ext._inputs import BackendName, as_companion, as_count, as_points, as_positive
-from stein_ext._ops.checks import check_finite
+from stein_ext._util.checks import check_finite
+from stein_ext._util.inputs import BackendName, as_companion, as_count, as_points, as_positive
 from stein_ext.kernels import IMQ, median_bandwidth
 
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from stein_ext._inputs import as_real_tensor
-from stein_ext._ops.checks import check_finite
+from stein_ext._util.checks import check_finite
+from stein_ext._util.inputs import as_real_tensor
 from stein_ext.readers.draws import File
 
 _DAMAGE = ValueError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error, tokenize.TokenError

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stein_ext._inputs import check_choice
+from stein_ext._util.inputs import check_choice
 from stein_ext.readers.draws import File
 from stein_ext.readers.layout import DELIMITERS, Layout, Line, find_layout, is_number, problem, split
 

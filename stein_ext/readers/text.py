@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stein_ext._inputs import check_choice
+from stein_ext._util.inputs import check_choice
 from stein_ext.readers.draws import File
 from stein_ext.readers.layout import problem
 from stein_ext.readers.table import Table, read_table

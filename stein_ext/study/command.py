@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from stein_ext._files import write_whole
+from stein_ext._util.files import write_whole
 from stein_ext.study import files, report, trials
 
 _MOST_WORKERS = 8  # each holds its own copy of torch

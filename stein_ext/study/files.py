@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from stein_ext._files import write_whole
+from stein_ext._util.files import write_whole
 from stein_ext.study.trials import Batch
 
 Outcomes = dict[str, dict[str, list[float]]]  # p-values, by the batch's key and then the test

@@ -8,13 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stein_ext._progress import Progress
-from stein_ext._training import Recipe, t_statistic, train
-from stein_ext.critics import AffineCritic, Critic, MLPCritic, Units
-from stein_ext.ksd_tests import ksd_test
-from stein_ext.lsd_tests import AFFINE_SPLIT, SPLIT, split_sizes, upper_tail
-from stein_ext.operators import operator_and_field
-from stein_ext.rbm import GaussBernRBM
+from stein_ext._util.progress import Progress
+from stein_ext.gof import ksd_test
+from stein_ext.gof.lsd import AFFINE_SPLIT, SPLIT, split_sizes
+from stein_ext.gof.results import upper_tail
+from stein_ext.learned import AffineCritic, MLPCritic
+from stein_ext.learned.critics import Critic, Units
+from stein_ext.learned.operators import operator_and_field
+from stein_ext.learned.training import Recipe, t_statistic, train
+from stein_ext.models import GaussBernRBM
 
 POINTS = 1000
 PENALTIES = (0.1, 1.0, 10.0)

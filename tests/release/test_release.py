@@ -8,17 +8,17 @@ import shutil
 import subprocess
 import sys
 from functools import reduce
-from pathlib import Path
 
 import pytest
 import torch
+from cases import DATA
 from release import surface
 
 import stein_ext as se
 from stein_ext import cli
 from stein_ext.study import trials
 
-FIXTURES = Path(__file__).parents[1] / "data" / "release"
+FIXTURES = DATA / "release"
 SURFACE = json.loads((FIXTURES / "surface.json").read_text())
 EXPECTED = torch.load(FIXTURES / "expected.pt")
 X = EXPECTED["x"]

@@ -1,0 +1,40 @@
+"""How certain the U-statistic is, and which points make it large."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stein_ext._pairs import Pairs
+from stein_ext._util.checks import narrowed
+from stein_ext._util.inputs import BackendName, as_points, check_run_options
+from stein_ext.kernels import Kernel, as_kernel
+from stein_ext.models import scores_at
+
+
+class KSDDiagnostics(NamedTuple):
+    statistic: Tensor  # the U-statistic
+    standard_error: Tensor
+    contributions: Tensor  # (n,): each point's mean u with the others. Their mean is the statistic
+
+
+def ksd_diagnostics(
+    x: Any, score: Any, kernel: Kernel | None = None, *, backend: BackendName = "auto", progress: bool | None = None
+) -> KSDDiagnostics:
+    """The U-statistic of independent rows, its jackknife standard error, and each point's contribution.
+
+    Where the model fits, the error is up to √2 too large and the statistic is not normal: ask `ksd_test`.
+    """
+    check_run_options(backend, progress)
+    x = as_points(x)
+    if (n := len(x)) < 3:
+        raise ValueError(f"the standard error needs at least 3 points, but x has {n}")
+    scores = scores_at(x, score, backend)
+    with torch.no_grad():
+        kernel = as_kernel(kernel).resolved(x, backend=backend)
+        earlier = Pairs(x, scores, kernel, backend, progress).row_sums()[0]
+        later = Pairs(x.flip(0), scores.flip(0), kernel, backend, progress).row_sums()[0].flip(0)
+    contributions = (earlier + later) / (n - 1)
+    error = contributions.std() * (2 * (n - 1) / (n - 2) / math.sqrt(n))
+    return KSDDiagnostics(*(narrowed(values, x.dtype) for values in (contributions.mean(), error, contributions)))

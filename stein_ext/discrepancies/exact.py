@@ -1,0 +1,173 @@
+"""The kernel Stein discrepancy, and the Stein kernel's matrix.
+
+For a base kernel k and the scores s = s(x) and t = s(y), the Stein kernel is
+
+    u(x, y) = sᵀt k + sᵀ∇_y k + tᵀ∇_x k + tr ∇_x∇_y k.
+
+docs/conventions.md describes the arguments that the functions share.
+"""
+
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stein_ext._pairs import Pairs
+from stein_ext._util.inputs import BackendName, as_companion, check_choice, points_like
+from stein_ext.kernels import Kernel
+from stein_ext.models import is_model, scores_at
+
+
+class SteinTerms(NamedTuple):
+    """The base kernel, and the four summands of u, as `(n, m)` matrices."""
+
+    k: Tensor
+    score_score: Tensor  # sᵀt k
+    score_grad: Tensor  # sᵀ∇_y k
+    grad_score: Tensor  # tᵀ∇_x k
+    trace: Tensor
+
+
+def ksd_squared(
+    x: Any,
+    score: Any,
+    kernel: Kernel | None = None,
+    *,
+    statistic: Literal["u", "v"] = "u",
+    weights: Any = None,
+    backend: BackendName = "auto",
+    progress: bool | None = None,
+) -> Tensor:
+    """Estimate KSD² as Σ wᵢwⱼuᵢⱼ / Σ wᵢwⱼ, for each problem of `x`, which is `(..., n, d)`.
+
+    The `"u"` statistic sums over i ≠ j: it is unbiased, and may be negative. The `"v"` statistic
+    includes the diagonal, and is never negative. `weights` are non-negative, and default to equal.
+
+    >>> ksd_squared([[0.0, 0.0]], [[3.0, 4.0]], IMQ(1.0), statistic="v")
+    tensor(27., dtype=torch.float64)
+    """
+    check_choice(statistic, "statistic", ("u", "v"))
+    return _discrepancy(x, score, kernel, weights, statistic, backend, progress)
+
+
+def ksd(
+    x: Any,
+    score: Any,
+    kernel: Kernel | None = None,
+    *,
+    weights: Any = None,
+    backend: BackendName = "auto",
+    progress: bool | None = None,
+) -> Tensor:
+    """The kernel Stein discrepancy of the sample: the square root of the V-statistic.
+
+    >>> ksd([[0.0]], [[0.0]], RBF(0.5))
+    tensor(2., dtype=torch.float64)
+    """
+    return _discrepancy(x, score, kernel, weights, "root", backend, progress)
+
+
+def _discrepancy(
+    x: Any, score: Any, kernel: Any, weights: Any, statistic: str, backend: BackendName, progress: bool | None
+) -> Tensor:
+    pairs = Pairs.of(x, score, kernel, backend, progress, batched=True)
+    if weights is not None:
+        weights, shape = as_companion(weights, "weights", pairs.x, torch.float64), pairs.x.shape
+        if weights.shape not in (shape[:-1], shape[-2:-1]):
+            raise ValueError(f"weights has shape {tuple(weights.shape)}, but x has shape {tuple(shape)}")
+        weights = weights.expand(shape[:-1])
+    return pairs.discrepancy(weights, statistic)
+
+
+def cumulative_ksd(
+    x: Any, score: Any, kernel: Kernel | None = None, *, backend: BackendName = "auto", progress: bool | None = None
+) -> Tensor:
+    """The `ksd` of each prefix of `x`, as `(n,)`, at one bandwidth and for the price of the last."""
+    return Pairs.of(x, score, kernel, backend, progress).cumulative()
+
+
+def stein_gram(
+    x: Any,
+    score: Any,
+    kernel: Kernel | None = None,
+    *,
+    y: Any = None,
+    score_y: Any = None,
+    backend: BackendName = "auto",
+    progress: bool | None = None,
+) -> Tensor:
+    """The `(n, m)` matrix u(xᵢ, yⱼ). `y` defaults to `x`, and `score_y` to the model `score`."""
+    pairs = Pairs.of(x, score, kernel, backend, progress)
+    return pairs.gram(_columns(pairs.x, score, y, score_y, backend))
+
+
+def stein_terms(
+    x: Any,
+    score: Any,
+    kernel: Kernel | None = None,
+    *,
+    y: Any = None,
+    score_y: Any = None,
+    backend: BackendName = "auto",
+    progress: bool | None = None,
+) -> SteinTerms:
+    """The base kernel's matrix, and the four matrices that add up to `stein_gram`."""
+    pairs = Pairs.of(x, score, kernel, backend, progress)
+    return SteinTerms(*pairs.terms(_columns(pairs.x, score, y, score_y, backend)).unbind())
+
+
+def stein_matvec(
+    x: Any,
+    score: Any,
+    v: Any,
+    kernel: Kernel | None = None,
+    *,
+    y: Any = None,
+    score_y: Any = None,
+    backend: BackendName = "auto",
+    progress: bool | None = None,
+) -> Tensor:
+    """`stein_gram(...) @ v` for `v` of `(m,)` or `(m, b)`, without forming the matrix."""
+    pairs = Pairs.of(x, score, kernel, backend, progress)
+    v, columns = as_companion(v, "v", pairs.x), _columns(pairs.x, score, y, score_y, backend)
+    if v.ndim not in (1, 2):
+        raise ValueError(f"v must have shape (m,) or (m, b), not {tuple(v.shape)}")
+    return pairs.matvec(v, columns) if v.ndim == 2 else pairs.matvec(v[:, None], columns)[:, 0]
+
+
+def stein_diagonal(x: Tensor, scores: Tensor, kernel: Kernel, backend: BackendName) -> Tensor:
+    """u(xᵢ, xᵢ) in float64, in linear time."""
+    return Pairs(x, scores, kernel, backend).diagonal()
+
+
+def witness(
+    x: Any,
+    score: Any,
+    kernel: Kernel | None = None,
+    *,
+    at: Any = None,
+    backend: BackendName = "auto",
+    progress: bool | None = None,
+) -> Tensor:
+    """meanⱼ [k(xⱼ, z) s(xⱼ) + ∇ k(xⱼ, z)] at each row z of `at`, which defaults to `x`.
+
+    It is the KSD's optimal critic, and the direction in which SVGD moves a particle at z.
+
+    >>> witness([-1.0, 1.0], [0.0, 0.0], RBF(1.0))[:, 0]
+    tensor([-0.1353,  0.1353], dtype=torch.float64)
+    """
+    pairs = Pairs.of(x, score, kernel, backend, progress)
+    return pairs.witness(None if at is None else points_like(pairs.x, at, "at"))
+
+
+def _columns(x: Tensor, score: Any, y: Any, score_y: Any, backend: BackendName) -> tuple[Tensor, Tensor] | None:
+    if y is None:
+        if score_y is not None:
+            raise ValueError("score_y was given without y")
+        return None
+    y = points_like(x, y, "y")
+    if score_y is None:
+        if not is_model(score):
+            raise ValueError("y needs score_y, since score is an array of the scores at x")
+        score_y = score
+    return y, scores_at(y, score_y, backend, "score_y")

@@ -1,0 +1,145 @@
+"""The statistics and the test, as sums over the ranks' blocks."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from stein_ext._pairs import Pairs
+from stein_ext._util import random as _random
+from stein_ext._util.checks import narrowed
+from stein_ext._util.inputs import BackendName, check_choice, check_generator, check_run_options
+from stein_ext._util.sums import pair_mass, total
+from stein_ext._util.windows import Window
+from stein_ext.distributed import _blocks
+from stein_ext.distributed._sample import Facts, SharedSample
+from stein_ext.gof import SteinTestResult
+from stein_ext.gof._preamble import check_size
+from stein_ext.gof._resampling.autocorrelation import warn_if_autocorrelated
+from stein_ext.gof._resampling.bootstrap import Bootstrap, BootstrapName
+from stein_ext.kernels import Kernel
+
+
+def ksd_squared(
+    x: Any,
+    score: Any,
+    kernel: Kernel | None = None,
+    *,
+    statistic: Literal["u", "v"] = "u",
+    weights: Any = None,
+    group: Any = None,
+    backend: BackendName = "auto",
+    progress: bool | None = None,
+) -> Tensor:
+    """`se.ksd_squared` of all the ranks' rows. `x`, `weights` and an array of scores are this rank's."""
+    return narrowed(*_ksd_squared((x, score, weights), kernel, statistic, group, backend, progress))
+
+
+def ksd(
+    x: Any,
+    score: Any,
+    kernel: Kernel | None = None,
+    *,
+    weights: Any = None,
+    group: Any = None,
+    backend: BackendName = "auto",
+    progress: bool | None = None,
+) -> Tensor:
+    """`se.ksd` of all the ranks' rows."""
+    value, dtype = _ksd_squared((x, score, weights), kernel, "v", group, backend, progress)
+    return narrowed(value.sqrt(), dtype)
+
+
+def _ksd_squared(
+    given: tuple[Any, Any, Any], kernel: Any, statistic: str, group: Any, backend: BackendName, progress: bool | None
+) -> tuple[Tensor, torch.dtype]:
+    def check_options() -> Facts:
+        check_run_options(backend, progress)
+        check_choice(statistic, "statistic", ("u", "v"))
+        return {"the statistic": statistic}
+
+    sample, unbiased = SharedSample(given, kernel, check_options, group, backend), statistic == "u"
+    largest, mass = _normalisers(sample, unbiased)
+    options = backend, progress if sample.ranks.rank == 0 else False
+
+    @torch.no_grad()
+    def block_sum(block: _blocks.Block, window: Window, x: Tensor, scores: Tensor, *weights: Tensor) -> Tensor:
+        w = weights[0] / largest if weights else None
+        lower, diagonal = Pairs(x, scores, sample.kernel, *options).row_sums(w, window)
+        if block.columns is None and not unbiased:
+            lower += (diagonal if w is None else diagonal * w) / 2
+        return lower.new_tensor(2 * total(lower if w is None else lower * w))
+
+    value = narrowed(sample.sum_over_pairs(block_sum) / mass, torch.float64)
+    return value if unbiased else value.clamp(min=0), sample.x.dtype
+
+
+def _normalisers(sample: SharedSample, unbiased: bool) -> tuple[float, float]:
+    """The largest weight, and Σ wᵢwⱼ over the statistic's pairs once the weights are divided by it."""
+    n, weights = sample.n, sample.weights
+    largest, mass = 1.0, float(n * (n - 1) if unbiased else n * n)
+    if weights is not None:
+        largest = max(sample.ranks.gather(lambda: weights.max().item() if len(weights) else 0.0))
+        if largest == 0:
+            raise ValueError("weights must not all be zero")
+        scaled = weights[None] / largest
+        sums, within = sample.everywhere(torch.tensor([[total(scaled)[0], pair_mass(scaled)[0]]])).T
+        mass = float(within.sum() + pair_mass(sums[None])[0] if unbiased else sums.sum() ** 2)
+    if mass == 0:
+        raise ValueError("the U-statistic needs at least 2 points with positive weights")
+    return largest, mass
+
+
+def ksd_test(
+    x: Any,
+    score: Any,
+    kernel: Kernel | None = None,
+    *,
+    n_resamples: int = 1000,
+    bootstrap: BootstrapName = "rademacher",
+    flip_probability: float | None = None,
+    alpha: float = 0.05,
+    generator: torch.Generator | None = None,
+    group: Any = None,
+    backend: BackendName = "auto",
+    progress: bool | None = None,
+) -> SteinTestResult:
+    """`se.ksd_test` of all the ranks' rows, with the draws that rank 0's `generator` would give it.
+
+    For `bootstrap="markov"`, shards of `(n, d)` are the pieces of one chain, and shards of
+    `(chains, n, d)` hold whole chains of one length.
+    """
+
+    def check_options() -> Facts:
+        check_run_options(backend, progress)
+        check_generator(generator)
+        return {"the bootstrap": Bootstrap(bootstrap, n_resamples, alpha, flip_probability)}
+
+    sample = SharedSample((x, score, None), kernel, check_options, group, backend, bootstrap == "markov")
+    test, n, device = sample.facts["the bootstrap"], sample.n, sample.x.device
+    chain_length = sample.facts.get("the length of the chains") or n
+    check_size(chain_length)
+
+    def prepare() -> int:
+        test.check_fits(min(n, 2 * n // sample.ranks.count), device)
+        if bootstrap != "markov" and len(sample.x) > 1:
+            warn_if_autocorrelated(sample.x)
+        return _random.draw_seed(generator)
+
+    seed, options = sample.ranks.gather(prepare)[0], (backend, progress if sample.ranks.rank == 0 else False)
+    if bootstrap == "markov":
+        test.adapt_to((sample.everywhere(column).view(-1, chain_length) for column in sample.x.T), n)
+
+    def block_forms(block: _blocks.Block, window: Window, x: Tensor, scores: Tensor) -> Tensor:
+        multipliers = torch.cat([test.multipliers(seed, rows, n, chain_length, device) for rows in block.ranges])
+        return Pairs(x, scores, sample.kernel, *options).forms(multipliers, window)
+
+    def block_total(_: _blocks.Block, window: Window, x: Tensor, scores: Tensor) -> Tensor:
+        return Pairs(x, scores, sample.kernel, backend).total(window)
+
+    return test.result(
+        lambda lags: sample.sum_over_pairs(block_forms, lags),
+        lambda lags: sample.sum_over_pairs(block_total, lags),
+        n,
+        sample.kernel,
+    )

@@ -1,0 +1,1 @@
+"""The bootstraps that calibrate the tests."""

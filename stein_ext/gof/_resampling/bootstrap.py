@@ -1,0 +1,69 @@
+"""The bootstrap of the U-statistic."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from stein_ext._util.checks import check_fits
+from stein_ext._util.inputs import as_count, as_level, as_number, check_choice
+from stein_ext._util.windows import TRIANGLE, Window
+from stein_ext.gof._resampling import multipliers as _multipliers
+from stein_ext.gof._resampling.autocorrelation import MarkovPlan
+from stein_ext.gof.results import ResampledResult
+from stein_ext.kernels import Kernel
+
+BootstrapName = Literal["rademacher", "multinomial", "markov"]
+
+
+@dataclass
+class Bootstrap:
+    """The options of `ksd_test`, and the steps that do not depend on where its rows are."""
+
+    name: BootstrapName
+    draws: int
+    alpha: float
+    flip_probability: float | None
+    plan: MarkovPlan | None = None
+
+    def __post_init__(self) -> None:
+        check_choice(self.name, "bootstrap", ("rademacher", "multinomial", "markov"))
+        self.draws, self.alpha = as_count(self.draws, "n_resamples"), as_level(self.alpha)
+        if self.flip_probability is None:
+            return
+        if self.name != "markov":
+            raise ValueError(f"flip_probability belongs to bootstrap='markov', not to {self.name!r}")
+        self.flip_probability = as_number(self.flip_probability, "flip_probability")
+        if not 0 < self.flip_probability <= 0.5:
+            raise ValueError(f"flip_probability must be above 0 and at most 0.5, not {self.flip_probability}")
+
+    def check_fits(self, n: int, device: torch.device) -> None:
+        size = self.draws * ((n if self.name == "multinomial" else n // 8) + 64)
+        check_fits(size, device, f"n_resamples={self.draws:,} with {n:,} points")
+
+    def adapt_to(self, columns: Iterable[Tensor], points: int) -> None:
+        self.plan = MarkovPlan.of(columns, points, self.flip_probability)
+
+    def multipliers(self, seed: int, rows: range, n: int, chain_length: int, device: torch.device) -> Tensor:
+        if self.plan:
+            return _multipliers.markov_signs(seed, rows, self.draws, device, self.plan.flip_probability, chain_length)
+        if self.name == "multinomial":
+            return _multipliers.multinomial_counts(seed, rows, self.draws, device, n)
+        return _multipliers.rademacher_signs(seed, rows, self.draws, device)
+
+    def result(
+        self, forms: Callable[[Window], Tensor], total: Callable[[Window], Tensor], n: int, kernel: Kernel
+    ) -> ResampledResult:
+        """`forms` gives Σ_{i≠j} wᵢwⱼuᵢⱼ for each draw within a window's lags, and `total` gives Σ_{i≠j} uᵢⱼ."""
+        details: dict[str, Any] = {}
+        if self.plan:
+            # Neighbours in a chain give u a positive mean. Were their signs flipped, the draws would lose some of it.
+            sums = forms(Window(least_lag=self.plan.near + 1)) + total(Window(most_lag=self.plan.near))
+            details = {"flip_probability": self.plan.flip_probability, "autocorrelation_time": self.plan.time}
+        else:
+            sums = forms(TRIANGLE)
+        statistic, null = sums[:1] / (n * (n - 1)), sums[1:] / (n * n if self.name == "multinomial" else n * (n - 1))
+        method = f"KSD test ({self.name} bootstrap)"
+        return ResampledResult.of(statistic, null, method=method, alpha=self.alpha, n=n, kernel=kernel, **details)

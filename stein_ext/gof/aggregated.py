@@ -1,0 +1,75 @@
+"""The KSD test at many bandwidths, with one verdict."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stein_ext._pairs import Pairs
+from stein_ext._util import random as _random
+from stein_ext._util.inputs import BackendName, as_real_tensor
+from stein_ext._util.progress import Progress
+from stein_ext.gof._preamble import take_input
+from stein_ext.gof._resampling.bootstrap import Bootstrap
+from stein_ext.gof.results import AggregatedResult, ResampledResult
+from stein_ext.kernels import Kernel
+from stein_ext.kernels.bandwidth import bandwidths_for
+
+# Any narrower, and in few dimensions the closest pairs decide, which makes the bootstrap conservative.
+_BANDWIDTH_FACTORS = [16 ** (power / 9 - 1) for power in range(10)]
+
+
+def aggregated_ksd_test(
+    x: Any,
+    score: Any,
+    kernel: Kernel | None = None,
+    *,
+    bandwidths: Any = None,
+    n_resamples: int = 1000,
+    alpha: float = 0.05,
+    generator: torch.Generator | None = None,
+    backend: BackendName = "auto",
+    progress: bool | None = None,
+) -> AggregatedResult:
+    """KSDAgg (Schrab et al. 2022): `ksd_test` at many bandwidths, with one verdict of level `alpha`.
+
+    `bandwidths` default to the kernel's own times ten factors from 1/16 to 1. All share their Rademacher signs. The
+    statistic is -log of the least single p-value, and each draw is treated likewise, which is the joint
+    correction. The result's `kernel` has the most significant bandwidth, and `singles` has every one.
+    """
+    test = Bootstrap("rademacher", n_resamples, alpha, None)
+    given = take_input(x, score, alpha=alpha, backend=backend, generator=generator, progress=progress)
+    x, n, kernel = given.x, given.n, given.kernel(kernel)
+    test.check_fits(n, x.device)
+    if bandwidths is None:
+        middle = bandwidths_for(kernel.bandwidth, None, x, backend).item()
+        bandwidths = [middle * factor for factor in _BANDWIDTH_FACTORS]
+    bandwidths = as_real_tensor(bandwidths, "bandwidths")
+    if bandwidths.ndim != 1 or len(bandwidths) == 0:
+        raise ValueError(f"bandwidths must be a non-empty list of numbers, but has shape {tuple(bandwidths.shape)}")
+    kernels = [kernel.with_bandwidth(bandwidth) for bandwidth in bandwidths.tolist()]
+    signs = test.multipliers(_random.draw_seed(generator), range(n), n, n, x.device)
+    rows = []
+    with Progress("aggregated test", progress, len(kernels)) as bar:
+        for single in kernels:
+            rows.append(Pairs(x, given.scores, single, backend).forms(signs) / (n * (n - 1)))
+            bar.advance(1)
+    singles = tuple(
+        ResampledResult.of(
+            row[0], row[1:], method="KSD test (rademacher bootstrap)", alpha=test.alpha, n=n, kernel=single
+        )
+        for row, single in zip(rows, kernels, strict=True)
+    )
+    evidence = _evidence(torch.stack(rows))
+    joint, best = evidence.amax(0), kernels[int(evidence[:, 0].argmax())]
+    return AggregatedResult.of(
+        joint[0], joint[1:], method="Aggregated KSD test", alpha=test.alpha, n=n, kernel=best, singles=singles
+    )
+
+
+def _evidence(values: Tensor) -> Tensor:
+    """-log of each value's p-value within its row. The top draws of all the rows would tie, so size breaks ties."""
+    count = values.shape[1]
+    at_least = count - torch.searchsorted(values.sort().values, values)
+    sizes = (values / values.abs().mean(1, keepdim=True)).nan_to_num_()
+    return -((at_least - 0.01 * sizes / (1 + sizes.abs())) / count).log()

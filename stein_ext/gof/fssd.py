@@ -1,0 +1,165 @@
+"""The finite set Stein discrepancy test, which looks at the witness in a few places."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stein_ext._pairs import Pairs
+from stein_ext._util import random as _random
+from stein_ext._util.checks import ResultOverflowError, check_fits, is_finite
+from stein_ext._util.inputs import BackendName, as_count, as_number
+from stein_ext._util.progress import Progress
+from stein_ext._util.ranges import cut, slices
+from stein_ext.discrepancies import points_like
+from stein_ext.gof._preamble import take_input
+from stein_ext.gof.results import FSSDResult
+from stein_ext.kernels import Kernel, as_kernel
+from stein_ext.kernels.bandwidth import bandwidths_for
+
+_FEWEST_POINTS = 10
+_VALUES_AT_ONCE = 2**19
+_TRAINING_VALUES = 2**21  # of the features, which the optimisation holds whole
+_STEPS, _RATE = 40, 0.2
+_FIRST_FACTOR = 1 / 8  # at the median itself, all the locations see much the same
+
+
+def fssd_test(
+    x: Any,
+    score: Any,
+    kernel: Kernel | None = None,
+    *,
+    locations: Any = 10,
+    optimise: bool | None = None,
+    train_fraction: float = 0.2,
+    n_resamples: int = 1000,
+    alpha: float = 0.05,
+    generator: torch.Generator | None = None,
+    backend: BackendName = "auto",
+    progress: bool | None = None,
+) -> FSSDResult:
+    """The linear-time test of Jitkrittum et al. (2017), on the witness at J locations.
+
+    With τᵢ the dJ terms of row i in the witness, over √(dJ), the statistic is n times the mean of τᵢᵀτⱼ
+    over i ≠ j. Its null is Σ λ(Z² - 1), over the eigenvalues λ of τ's covariance.
+
+    `locations` is a `(J, d)` array, or how many to draw from a Gaussian fitted to `x`. With `optimise`,
+    the default for drawn ones, they and a `"median"` bandwidth are tuned for power on `train_fraction` of
+    the rows, which the test then leaves out. The result's `locations` show where the model is wrong.
+    """
+    draws, kernel = as_count(n_resamples, "n_resamples"), as_kernel(kernel)
+    given = take_input(
+        x, score, alpha=alpha, backend=backend, generator=generator, progress=progress, least=_FEWEST_POINTS
+    )
+    x, scores = given.x, given.scores
+    (n, d), tune_bandwidth = x.shape, isinstance(kernel.bandwidth, str)
+    drawn = not isinstance(locations, list | tuple) and getattr(locations, "ndim", 0) == 0
+    count = as_count(locations, "locations") if drawn else len(locations)
+    check_fits(8 * (4 * d * count * min(n, d * count) + draws), x.device, f"{count:,} locations in {d:,} dimensions")
+    kernel = given.kernel(kernel)
+    with torch.inference_mode(False), torch.no_grad(), Progress("FSSD test", progress, n) as bar:
+        at = _gaussian_draws(x, count, generator) if drawn else points_like(x, locations, "locations").detach()
+        if drawn if optimise is None else optimise:
+            held_out = _training_size(n, train_fraction, d * count)
+            training, test = _random.permutation(n, x, generator).tensor_split([held_out])
+            at, factor = _optimised(
+                x[training].double(), scores[training].double(), at, kernel, tune_bandwidth, backend
+            )
+            kernel = kernel.with_bandwidth(factor * bandwidths_for(kernel.bandwidth, None, x, backend).item())
+            x, scores, at = x[test], scores[test], at.to(x.dtype)
+            bar.advance(held_out)
+        parts, eigenvalues = _summarise(x, scores, at, kernel, backend, bar)
+        null = torch.cat(
+            [
+                (_random.normal((len(part), len(eigenvalues)), eigenvalues, generator).square_() - 1) @ eigenvalues
+                for part in cut(draws, max(1, _VALUES_AT_ONCE // len(eigenvalues)))
+            ]
+        )
+    ranked = at[parts.argsort(descending=True, stable=True)]
+    return FSSDResult.of(
+        parts.sum(),
+        null,
+        method=f"FSSD test ({count} locations)",
+        alpha=given.alpha,
+        n=n,
+        kernel=kernel,
+        locations=ranked,
+    )
+
+
+def _training_size(n: int, fraction: Any, features: int) -> int:
+    if not 0 < (fraction := as_number(fraction, "train_fraction")) < 1:
+        raise ValueError(f"train_fraction must lie strictly between 0 and 1, not {fraction}")
+    size = min(round(fraction * n), max(200, _TRAINING_VALUES // features))
+    if min(size, n - size) < _FEWEST_POINTS:
+        raise ValueError(
+            f"x has too few points to optimise the locations: {n} give {size} for training and {n - size} for "
+            f"testing, and each needs {_FEWEST_POINTS}. Use another test, or optimise=False"
+        )
+    return size
+
+
+def _gaussian_draws(x: Tensor, count: int, generator: torch.Generator | None) -> Tensor:
+    """A normal mixture of centred rows has their covariance, which is then never formed."""
+    rows = x[:: -(-len(x) // 10_000)].double()
+    mean = rows.mean(0)
+    return (mean + _random.normal((count, len(rows)), rows, generator) @ (rows - mean) / math.sqrt(len(rows))).to(x)
+
+
+def _features(pairs: Pairs, at: Tensor) -> Tensor:
+    """τ as (n, J, d)."""
+    return pairs.witness_terms(at) / at.numel() ** 0.5
+
+
+def _optimised(
+    x: Tensor, scores: Tensor, start: Tensor, kernel: Kernel, tune_bandwidth: bool, backend: BackendName
+) -> tuple[Tensor, float]:
+    """The locations and the bandwidth's factor that raise FSSD² over its standard deviation."""
+    start, n, spread = start.double(), len(x), x.std(0)
+    bandwidth = bandwidths_for(kernel.bandwidth, None, x, backend)
+    shift = torch.zeros_like(start, requires_grad=True)
+    log_factor = start.new_full((), math.log(_FIRST_FACTOR) if tune_bandwidth else 0, requires_grad=True)
+    optimiser = torch.optim.Adam([shift, log_factor] if tune_bandwidth else [shift], _RATE, maximize=True)
+    for step in range(_STEPS):
+        optimiser.param_groups[0]["lr"] = _RATE * min(1, 3 * (_STEPS - step) / _STEPS)
+        with torch.enable_grad():
+            pairs = Pairs(x, scores, kernel.with_bandwidth(bandwidth.to(x) * log_factor.exp()), backend)
+            tau = _features(pairs, start + spread * shift).flatten(1)
+            mean, size = tau.mean(0), tau.square().sum() / n
+            # The second term keeps the ratio finite under the model, where the first vanishes.
+            variance = 4 * (tau @ mean).var() + 1e-3 * size**2 / n
+            optimiser.zero_grad()
+            ((n * mean @ mean - size) / (n - 1) / variance.sqrt()).backward()
+        if not all(is_finite(value.grad) for value in (shift, log_factor) if value.grad is not None):
+            break  # the kernel reaches no point
+        optimiser.step()
+    return start + spread * shift, math.exp(log_factor.item())
+
+
+def _summarise(
+    x: Tensor, scores: Tensor, at: Tensor, kernel: Kernel, backend: BackendName, progress: Progress
+) -> tuple[Tensor, Tensor]:
+    """Each location's part of the statistic, and the eigenvalues of τ's covariance."""
+    n, size = len(x), at.numel()
+
+    def chunks() -> Iterator[Tensor]:
+        for rows in slices(n, n if n <= size else max(256, _VALUES_AT_ONCE // size)):
+            yield _features(Pairs(x[rows], scores[rows], kernel, backend), at)
+            progress.advance(rows.stop - rows.start)
+
+    sums = squares = products = shift = x.new_zeros((), dtype=torch.float64)
+    for index, tau in enumerate(chunks()):
+        sums, squares = sums + tau.sum(0), squares + tau.square().sum((0, 2))
+        shift = shift if index else tau.mean(0)  # near the mean, so that the covariance does not cancel
+        centred = (tau - shift).flatten(1)
+        products = products + (centred @ centred.T if n <= size else centred.T @ centred)
+    if n > size:
+        offset = (sums / n - shift).flatten()
+        products -= n * torch.outer(offset, offset)
+    if not is_finite(products):
+        raise ResultOverflowError("the witness overflows torch.float64: rescale the points and scores")
+    if not products.any():
+        raise ValueError("the witness has no variance at these locations: move them, or widen the bandwidth")
+    return (sums.square().sum(1) - squares) / (n - 1), torch.linalg.eigvalsh(products / n).clamp_(min=0)

@@ -1,0 +1,47 @@
+"""The test of Stein's identity for a given critic."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stein_ext._util.checks import check_finite
+from stein_ext._util.inputs import BackendName
+from stein_ext.gof._preamble import take_input
+from stein_ext.gof.results import CriticResult, upper_tail
+from stein_ext.learned.operators import Field, Trace, check_critic_options, operator_and_field
+from stein_ext.learned.training import t_statistic
+
+FEWEST_FOR_T = 10  # below this, t is too far from normal
+
+
+def stein_identity_test(
+    x: Any,
+    score: Any,
+    critic: Field,
+    *,
+    trace: Trace = "exact",
+    alpha: float = 0.05,
+    generator: torch.Generator | None = None,
+    backend: BackendName = "auto",
+) -> CriticResult:
+    """Test whether sᵀf + div f has mean zero, two-sided, for a critic f chosen without seeing `x`."""
+    check_critic_options(critic, trace, generator)
+    given = take_input(x, score, alpha=alpha, backend=backend, generator=generator, least=FEWEST_FOR_T)
+    t = t_of(given.x, given.scores, critic, trace, generator)
+    pvalue = 2 * upper_tail(abs(t))
+    return CriticResult(
+        method="Stein identity test", statistic=t, pvalue=pvalue, alpha=given.alpha, n=given.n, critic=critic
+    )
+
+
+@torch.no_grad()
+def t_of(x: Tensor, scores: Tensor, critic: Field, trace: Trace, generator: torch.Generator | None) -> float:
+    with torch.autocast(x.device.type, enabled=False):
+        values = operator_and_field(x, scores, critic, trace, generator)[0]
+    check_finite(values[None], "the critic's Stein operator")
+    wide = values.double()
+    # What varies by a few roundings alone would give an enormous t.
+    if wide.std() <= 4 * torch.finfo(values.dtype).eps * wide.abs().max():
+        raise ValueError("the critic's Stein operator has zero variance on these points, so t is undefined")
+    return float(t_statistic(values))

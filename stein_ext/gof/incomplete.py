@@ -1,0 +1,58 @@
+"""The KSD test on a band of pairs."""
+
+from typing import Any
+
+import torch
+
+from stein_ext._pairs import Pairs, whole_tiles
+from stein_ext._util import random as _random
+from stein_ext._util.checks import check_fits
+from stein_ext._util.inputs import BackendName, as_count
+from stein_ext._util.progress import Progress
+from stein_ext._util.ranges import cut
+from stein_ext._util.windows import Window
+from stein_ext.gof._preamble import take_input
+from stein_ext.gof._resampling import multipliers as _multipliers
+from stein_ext.gof._streaming import rows_at_once
+from stein_ext.gof.results import ResampledResult
+from stein_ext.kernels import Kernel
+
+_DEFAULT_PAIRS = 2 * 10**8
+
+
+def incomplete_ksd_test(
+    x: Any,
+    score: Any,
+    kernel: Kernel | None = None,
+    *,
+    subdiagonals: int | None = None,
+    n_resamples: int = 1000,
+    alpha: float = 0.05,
+    generator: torch.Generator | None = None,
+    backend: BackendName = "auto",
+    progress: bool | None = None,
+) -> ResampledResult:
+    """The incomplete U-statistic test of Schrab et al. (2022), on pairs at most `subdiagonals` rows apart.
+
+    The statistic is the mean of u over those pairs, and the null is the Rademacher bootstrap.
+    `subdiagonals` defaults to the paper's 200, and falls to 20 as n grows from 10⁶ to 10⁷.
+    """
+    draws = as_count(n_resamples, "n_resamples")
+    given = take_input(x, score, alpha=alpha, backend=backend, generator=generator, progress=progress)
+    x, scores, n, kernel = given.x, given.scores, given.n, given.kernel(kernel)
+    default = min(200, max(20, _DEFAULT_PAIRS // n))
+    band = min(n - 1, default if subdiagonals is None else as_count(subdiagonals, "subdiagonals"))
+    overlap = whole_tiles(band)
+    step = max(overlap, rows_at_once(x, draws / 4))
+    check_fits(draws * (min(n, overlap + step) // 8 + 64), x.device, f"n_resamples={draws:,}")
+    seed, sums = _random.draw_seed(generator), x.new_zeros(1 + draws, dtype=torch.float64)
+    with Progress("incomplete test", progress, n) as bar:
+        for rows in cut(n, step):
+            first = max(0, rows.start - overlap)
+            signs = _multipliers.rademacher_signs(seed, range(first, rows.stop), draws, x.device)
+            window, part = Window(first_row=rows.start - first, most_lag=band), slice(first, rows.stop)
+            sums += Pairs(x[part], scores[part], kernel, backend).forms(signs, window)
+            bar.advance(len(rows))
+    means = sums / (band * (2 * n - band - 1))
+    method = f"Incomplete KSD test ({band:,} subdiagonals)"
+    return ResampledResult.of(means[0], means[1:], method=method, alpha=given.alpha, n=n, kernel=kernel)

@@ -1,0 +1,54 @@
+"""The quadratic-time goodness-of-fit test."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from stein_ext._pairs import Pairs
+from stein_ext._util import random as _random
+from stein_ext._util.inputs import BackendName
+from stein_ext.gof._preamble import take_input
+from stein_ext.gof._resampling.bootstrap import Bootstrap, BootstrapName
+from stein_ext.gof.results import ResampledResult
+from stein_ext.kernels import Kernel
+
+
+def ksd_test(
+    x: Any,
+    score: Any,
+    kernel: Kernel | None = None,
+    *,
+    n_resamples: int = 1000,
+    bootstrap: BootstrapName = "rademacher",
+    flip_probability: float | None = None,
+    alpha: float = 0.05,
+    generator: torch.Generator | None = None,
+    backend: BackendName = "auto",
+    progress: bool | None = None,
+) -> ResampledResult:
+    """Test whether the rows of `x` come from the model whose score is `score`.
+
+    The statistic is the U-statistic of KSD², and the p-value is (1 + #{draw ≥ statistic}) / (1 + n_resamples).
+    A Rademacher draw is Σ_{i≠j} wᵢwⱼuᵢⱼ / (n(n - 1)) with w = ±1; a multinomial one is Σ_{i≠j} wᵢwⱼuᵢⱼ
+    with w = (counts - 1) / n. Both need independent rows.
+
+    `bootstrap="markov"` is for MCMC output, as `(n, d)` or `(chains, n, d)`. Its signs change from one
+    row to the next with `flip_probability`, which by default follows from the chains' autocorrelation.
+
+    >>> x = torch.randn(500, 2, generator=torch.Generator().manual_seed(0))
+    >>> ksd_test(x, lambda x: 1 - x).reject
+    True
+    """
+    test = Bootstrap(bootstrap, n_resamples, alpha, flip_probability)
+    given = take_input(
+        x, score, alpha=alpha, backend=backend, generator=generator, progress=progress, chains=bootstrap == "markov"
+    )
+    n, device = given.n, given.x.device
+    if bootstrap == "markov":
+        test.adapt_to(given.columns(), n)
+    test.check_fits(n, device)
+    kernel = given.kernel(kernel)
+    pairs = Pairs(given.x, given.scores, kernel, backend, progress)
+    multipliers = test.multipliers(_random.draw_seed(generator), range(n), n, given.chain_length, device)
+    return test.result(partial(pairs.forms, multipliers), pairs.total, n, kernel)

@@ -1,0 +1,29 @@
+"""The KSD test on disjoint pairs."""
+
+from typing import Any
+
+from stein_ext._pairs import Pairs
+from stein_ext._util.inputs import BackendName
+from stein_ext.gof._preamble import take_input
+from stein_ext.gof.results import SteinTestResult, upper_tail
+from stein_ext.kernels import Kernel
+
+
+def linear_ksd_test(
+    x: Any, score: Any, kernel: Kernel | None = None, *, alpha: float = 0.05, backend: BackendName = "auto"
+) -> SteinTestResult:
+    """The linear-time test of Liu, Lee and Jordan (2016), which pairs row i with row n // 2 + i.
+
+    The statistic is the mean of u over those m pairs. Under the model, √m · mean(u) / √mean(u²) is
+    standard normal.
+    """
+    given = take_input(x, score, alpha=alpha, backend=backend)
+    x, scores, kernel, m = given.x, given.scores, given.kernel(kernel), given.n // 2
+    values = Pairs(x[:m], scores[:m], kernel, backend).paired((x[m : 2 * m], scores[m : 2 * m]))
+    statistic, largest = values.mean().item(), values.abs().max()
+    if largest == 0:
+        raise ValueError("u is zero on every pair, so the test is undefined: widen the bandwidth")
+    pvalue = upper_tail(float(values.div_(largest).sum() / values.norm()))
+    return SteinTestResult(
+        method="Linear-time KSD test", statistic=statistic, pvalue=pvalue, alpha=given.alpha, n=given.n, kernel=kernel
+    )

@@ -1,0 +1,116 @@
+"""The test of Stein's identity for a critic learned on other rows."""
+
+import copy
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from stein_ext._util import random as _random
+from stein_ext._util.inputs import BackendName, as_count, as_number, as_points, as_positive, check_choice
+from stein_ext._util.progress import Progress
+from stein_ext.gof._preamble import take_input
+from stein_ext.gof.identity import FEWEST_FOR_T, t_of
+from stein_ext.gof.results import CriticResult, upper_tail
+from stein_ext.learned import AffineCritic, MLPCritic
+from stein_ext.learned.critics import Units
+from stein_ext.learned.operators import Trace
+from stein_ext.learned.training import Objective, Recipe, TrainingCurves, train
+
+# The usual 80/10/10 leaves too few test points: t grows with their square root.
+SPLIT = (0.6, 0.1, 0.3)
+AFFINE_SPLIT = (0.5, 0.0, 0.5)
+
+
+def lsd_test(
+    x: Any,
+    score: Any,
+    *,
+    critic: Literal["mlp", "affine"] | nn.Module = "mlp",
+    penalty: float = 0.1,
+    objective: Objective = "mean",
+    split: Sequence[float] | None = None,
+    hidden: int | Sequence[int] = 32,
+    steps: int = Recipe.steps,
+    batch_size: int = Recipe.batch_size,
+    learning_rate: float = Recipe.learning_rate,
+    trace: Trace = "exact",
+    alpha: float = 0.05,
+    generator: torch.Generator | None = None,
+    backend: BackendName = "auto",
+    progress: bool | None = None,
+) -> CriticResult:
+    """Test whether the independent rows of `x` come from the model, with a learned critic.
+
+    The rows are shuffled and `split` three ways. A critic f is trained on the first part to maximise
+    mean[sᵀf + div f] - penalty · mean |f|², or with `objective="ratio"` mean / std in place of the
+    first mean. The step with the best mean / std on the second part is kept, or the last if that is empty.
+    On the third, t = √n · mean / std is compared with the upper tail of the standard normal.
+
+    `critic` is `"mlp"`, with one or two `hidden` widths; `"affine"`, which has a closed form; or
+    any module from `(n, d)` to `(n, d)`, of which a copy is trained. `split` defaults to 60/10/30,
+    and for `"affine"` to 50/0/50.
+
+    >>> x = torch.randn(1000, 2, generator=torch.Generator().manual_seed(0))
+    >>> lsd_test(x, lambda x: 2 - x, critic="affine").reject
+    True
+    """
+    if not isinstance(critic, nn.Module) and critic not in ("mlp", "affine"):
+        raise ValueError(f"critic must be 'mlp', 'affine' or an nn.Module, not {critic!r}")
+    check_choice(trace, "trace", ("exact", "hutchinson"))
+    check_choice(objective, "objective", ("mean", "ratio"))
+    penalty = as_positive(penalty, "penalty")
+    steps, batch_size = as_count(steps, "steps"), as_count(batch_size, "batch_size", 2)
+    recipe = Recipe(steps, batch_size, as_positive(learning_rate, "learning_rate"), objective, trace)
+    x, affine = as_points(x), critic == "affine"
+    sizes = split_sizes(len(x), (AFFINE_SPLIT if affine else SPLIT) if split is None else split)
+    given = take_input(x, score, alpha=alpha, backend=backend, generator=generator, progress=progress)
+
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(x.device.type, enabled=False):
+        order = _random.permutation(len(x), x, generator)
+        training, validation, test = zip(given.x[order].split(sizes), given.scores[order].split(sizes), strict=True)
+        curves: TrainingCurves | None = None
+        trained: nn.Module
+        if affine:
+            trained = AffineCritic.fit(*training)
+        else:
+            units = Units.of(*training)
+            if isinstance(critic, nn.Module):
+                trained = copy.deepcopy(critic).to(x)
+            else:
+                trained = MLPCritic(x.shape[1], hidden, generator=generator).adopt(units)
+            # A user's module may have dropout, which draws from the global generators.
+            seed = _random.draw_seed(generator) if isinstance(critic, nn.Module) else None
+            lent = nullcontext() if seed is None else _random.seeded_globally(seed, x.device)
+            with Progress("training the critic", progress, steps) as bar, lent:
+                curves = train(trained, training, validation, units, penalty, recipe, generator, bar)
+        t = t_of(*test, trained.eval(), trace, generator)
+    name = critic if isinstance(critic, str) else type(critic).__name__
+    return CriticResult(
+        method=f"LSD test ({name} critic)",
+        statistic=t,
+        pvalue=upper_tail(t),
+        alpha=given.alpha,
+        n=len(x),
+        critic=trained,
+        curves=curves,
+    )
+
+
+def split_sizes(n: int, split: Any) -> list[int]:
+    if not isinstance(split, Sequence) or len(split) != 3:
+        raise ValueError(f"split must be the three fractions for training, validation and testing, not {split!r}")
+    fractions = [as_number(fraction, "split") for fraction in split]
+    if min(fractions) < 0 or not math.isclose(sum(fractions), 1, rel_tol=1e-6):
+        raise ValueError(f"split must be non-negative and add up to 1, not {split!r}")
+    held_out = [round(n * fraction) for fraction in fractions[1:]]
+    sizes = [n - sum(held_out), *held_out]
+    if min(sizes if fractions[1] else sizes[::2]) < FEWEST_FOR_T:
+        raise ValueError(
+            f"x has too few points for the split: {n} give {sizes[0]} for training, {sizes[1]} for validation "
+            f"and {sizes[2]} for testing, and each part in use needs {FEWEST_FOR_T}"
+        )
+    return sizes

@@ -1,0 +1,96 @@
+"""What every test returns."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from stein_ext.kernels import Kernel
+from stein_ext.learned.training import TrainingCurves
+
+_Result = TypeVar("_Result", bound="ResampledResult")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SteinTestResult:
+    """The verdict on the null hypothesis that the sample comes from the model."""
+
+    method: str
+    statistic: float
+    pvalue: float
+    alpha: float
+    n: int
+    kernel: Kernel | None = None  # with the bandwidth that was used
+    null_distribution: Tensor | None = field(default=None, repr=False)  # the resampled statistics
+    # Released here, so every result takes and answers these. A test's new fields go in its own class alone.
+    critic: Callable[[Tensor], Tensor] | None = field(default=None, repr=False)
+    curves: TrainingCurves | None = field(default=None, repr=False)
+    flip_probability: float | None = None  # of the Markov bootstrap
+    autocorrelation_time: float | None = None
+    locations: Tensor | None = field(default=None, repr=False)
+    singles: "tuple[SteinTestResult, ...]" = field(default=(), repr=False)
+
+    @property
+    def reject(self) -> bool:
+        return self.pvalue <= self.alpha
+
+    def details(self) -> dict[str, Any]:
+        """What the test found beyond its verdict, in values that JSON can hold."""
+        if self.flip_probability is None:
+            return {}
+        return {"flip_probability": self.flip_probability, "autocorrelation_time": self.autocorrelation_time}
+
+    def __str__(self) -> str:
+        verdict = "reject the model" if self.reject else "no evidence against the model"
+        rows: dict[str, object] = {"statistic": f"{self.statistic:.6g}", "p-value": f"{self.pvalue:.4g}"}
+        rows["points"] = f"{self.n:,}"
+        if self.kernel is not None:
+            rows["kernel"] = self.kernel
+        if self.null_distribution is not None:
+            rows["resamples"] = f"{len(self.null_distribution):,}"
+        if self.flip_probability is not None:
+            rows["flips"] = (
+                f"probability {self.flip_probability:.3g}; the autocorrelation time is {self.autocorrelation_time:.3g}"
+            )
+        lines = [f"  {name:<10} {value}" for name, value in rows.items()]
+        return "\n".join([f"{self.method}: {verdict} at alpha = {self.alpha:g}", *lines])
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ResampledResult(SteinTestResult):
+    """Of a test whose p-value is the statistic's rank among draws from its null distribution."""
+
+    kernel: Kernel = field()
+    null_distribution: Tensor = field(repr=False)
+
+    @classmethod
+    def of(cls: type[_Result], statistic: Tensor, null: Tensor, **rest: Any) -> _Result:
+        pvalue = (1 + int((null >= statistic).sum())) / (1 + len(null))
+        return cls(statistic=statistic.item(), pvalue=pvalue, null_distribution=null, **rest)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class AggregatedResult(ResampledResult):
+    singles: tuple[ResampledResult, ...] = field(repr=False)  # one for each bandwidth
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FSSDResult(ResampledResult):
+    locations: Tensor = field(repr=False)  # the most telling first
+
+    def details(self) -> dict[str, Any]:
+        return {"locations": self.locations.tolist()}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class CriticResult(SteinTestResult):
+    """Of a test of Stein's identity for one critic. `curves` show its training, if it had any."""
+
+    critic: Callable[[Tensor], Tensor] = field(repr=False)
+
+
+def upper_tail(t: float) -> float:
+    """The p-value of a statistic that is standard normal under the model."""
+    return math.erfc(t / math.sqrt(2)) / 2

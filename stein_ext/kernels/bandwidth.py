@@ -1,0 +1,67 @@
+"""A bandwidth, and the median heuristic."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from stein_ext import _ops
+from stein_ext._util.checks import check_bandwidth
+from stein_ext._util.inputs import (
+    BackendName,
+    as_batch,
+    as_count,
+    as_number,
+    as_points,
+    as_real_tensor,
+    check_run_options,
+)
+
+Bandwidth = float | Tensor | Literal["median"]
+MEDIAN_POINTS = 1000
+
+
+def median_bandwidth(
+    x: Any, *, max_points: int = MEDIAN_POINTS, preconditioner: Any = None, backend: BackendName = "auto"
+) -> Tensor:
+    """The median distance between the rows of `x`, per problem of a batch.
+
+    At most `max_points` evenly spaced rows are used. If the median is zero, the result is the
+    median of the positive distances. It is a constant to autograd.
+
+    >>> median_bandwidth([0.0, 1.0, 3.0])
+    tensor(2., dtype=torch.float64)
+    """
+    check_run_options(backend)
+    x = as_points(x, batched=True).detach()
+    metric = None if preconditioner is None else as_real_tensor(preconditioner, "preconditioner").detach()
+    median = _ops.median_bandwidth(as_batch(x), metric, as_count(max_points, "max_points", 2), backend)
+    return median.view(x.shape[:-2])
+
+
+def as_bandwidth(bandwidth: Any) -> Bandwidth:
+    if isinstance(bandwidth, str):
+        if bandwidth != "median":
+            raise ValueError(f"bandwidth must be a positive number or 'median', not {bandwidth!r}")
+        return "median"
+    if isinstance(bandwidth, (Tensor, list, tuple)) or getattr(bandwidth, "ndim", 0) > 0:
+        return as_real_tensor(bandwidth, "bandwidth")
+    bandwidth = as_number(bandwidth, "bandwidth")
+    check_bandwidth(bandwidth)
+    return bandwidth
+
+
+def bandwidths_for(bandwidth: Bandwidth, preconditioner: Tensor | None, x: Tensor, backend: BackendName) -> Tensor:
+    """One for each problem of `x`, which is (..., n, d), in a flat tensor."""
+    if isinstance(bandwidth, str):
+        metric = None if preconditioner is None else preconditioner.detach()
+        return _ops.median_bandwidth(as_batch(x.detach()), metric, MEDIAN_POINTS, backend)
+    if isinstance(bandwidth, float):
+        return torch.full((x.shape[:-2].numel(),), bandwidth, dtype=torch.float64, device="cpu")
+    batch, sizes = x.shape[:-2] or (1,), bandwidth.shape
+    if len(sizes) > len(batch) or any(sizes[i] not in (1, batch[i]) for i in range(-len(sizes), 0)):
+        raise ValueError(
+            f"bandwidth has shape {tuple(bandwidth.shape)}, but the batch of x has shape {tuple(x.shape[:-2])}; "
+            "for a scale per coordinate, pass a preconditioner"
+        )
+    return bandwidth.expand(batch).reshape(-1)
