@@ -4,6 +4,7 @@ Shares of the multiply-add peak count 2n²d FLOP for RBF and 3n²d otherwise. Wh
 instruction set, measure the peak with it too: STEIN_EXT_ISA=avx2 PEAK_MARCH=haswell.
 """
 
+import itertools
 import os
 import subprocess
 import sys
@@ -95,6 +96,34 @@ def batch(problems: int = 1000, n: int = 100, d: int = 10) -> Iterator[Row]:
     yield f"imq, {problems} problems of n={n} d={d}", one, loop / one, "times a loop"
 
 
+def composites(n: int = 10_000, d: int = 10) -> Iterator[Row]:
+    x, s, h = sample(n, d)
+    rbf, imq, covariance = se.RBF(h), se.IMQ(h), torch.eye(d) + 0.1
+    cases = {
+        "Whitened(IMQ())": (se.Whitened(), [se.IMQ()]),
+        "Whitened(IMQ(h))": (se.Whitened(imq), [imq]),
+        "Whitened(RBF(h))": (se.Whitened(rbf), [rbf]),
+        "Whitened(RBF(h)), given covariance": (se.Whitened(rbf, covariance=covariance), [rbf]),
+        "Tilted(IMQ(h))": (se.Tilted(imq, lambda x: (1 + x.square().sum(1)).rsqrt()), [imq]),
+        "Tilted(RBF(h))": (se.Tilted(rbf, lambda x: (1 + x.square().sum(1)).rsqrt()), [rbf]),
+        "RBF(h) + 2 IMQ(h)": (rbf + 2 * imq, [rbf, imq]),
+    }
+    for work, call, repeats in ("ksd", partial(native, x, s), 40), ("ksd_test", partial(se.ksd_test, x, s), 5):
+        for name, (whole, parts) in cases.items():
+            seconds, *each = best_times(*(partial(call, kernel) for kernel in (whole, *parts)), repeats=repeats)
+            yield f"{work}, {name}", seconds, seconds / sum(each), "times its parts"
+    profiles = {"rbf": lambda r: torch.exp(-r / 2), "imq": lambda r: (1 + r) ** -0.5}
+    for size, (kind, profile) in itertools.product((2, 10, 50), profiles.items()):
+        x, s, h = sample(n, size)
+        ours, plain = best_times(
+            partial(se.ksd, x, s, se.Radial(profile, h)), partial(plain_torch.ksd_squared, x, s, h, kind), repeats=5
+        )
+        yield f"Radial, as {kind}, n={n} d={size}", ours, plain / ours, "times plain torch"
+    x, s, h = sample(10**6, d)
+    seconds, once = best_times(partial(se.ksd, x, s, se.Linear(h)), lambda: s.double().T @ x.double())
+    yield f"Linear n={len(x)} d={d}", seconds, seconds / once, "times one product of the points"
+
+
 def cliffs(n: int = 10_000, d: int = 10) -> Iterator[Row]:
     """Inputs that could be far slower than the usual ones."""
     x, s, h = sample(n, d)
@@ -133,7 +162,7 @@ se.ksd_test(x, s, backend="native", progress=False); print(time.perf_counter() -
 
 
 if __name__ == "__main__":
-    groups = {group.__name__: group for group in (gram, bootstrap, rbm, gradient, batch, cliffs, memory)}
+    groups = {group.__name__: group for group in (gram, bootstrap, rbm, gradient, batch, composites, cliffs, memory)}
     report = se.info()
     print(f"{report.instruction_set}, {report.threads} threads, {fma_peak() / 1e9:.0f} GFLOP/s, torch {report.torch}")
     for group in sys.argv[1:] or groups:

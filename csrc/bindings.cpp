@@ -136,7 +136,8 @@ void bind_structs(py::module_& module) {
     using S = Job;
     bind_struct(module, "Job", REQUIRED(consumer), OPTIONAL(triangle), OPTIONAL(lags),
                 OPTIONAL(pull), REQUIRED(owners), REQUIRED(sources), REQUIRED(columns),
-                REQUIRED(stride), REQUIRED(operand), REQUIRED(out), OPTIONAL(scratch));
+                REQUIRED(stride), REQUIRED(operand), REQUIRED(out), OPTIONAL(scratch),
+                OPTIONAL(factor));
   }
   {
     using S = RbmJob;
@@ -149,6 +150,16 @@ void bind_structs(py::module_& module) {
     using S = DistanceJob;
     bind_struct(module, "DistanceJob", REQUIRED(batch), REQUIRED(n), REQUIRED(d),
                 REQUIRED(is_double), REQUIRED(columns), REQUIRED(out));
+  }
+  {
+    using S = Strided;
+    bind_struct(module, "Strided", REQUIRED(data), REQUIRED(item_step), REQUIRED(row_step),
+                REQUIRED(column_step));
+  }
+  {
+    using S = ProductJob;
+    bind_struct(module, "ProductJob", REQUIRED(batch), REQUIRED(n), REQUIRED(depth), REQUIRED(m),
+                REQUIRED(a), REQUIRED(b), REQUIRED(out));
   }
   {
     using S = Context;
@@ -203,6 +214,7 @@ void bind(py::module_& module) {
   bind_call(backend, "rbm_scratch_bytes", &Backend::rbm_scratch_bytes);
   bind_call(backend, "rbm_score", &Backend::rbm_score);
   bind_call(backend, "distances", &Backend::distances);
+  bind_call(backend, "product", &Backend::product);
 
   module.def("cpu_backends", cpu_backends);
   module.def("prefer_huge_pages", prefer_huge_pages);

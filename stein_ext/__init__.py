@@ -35,7 +35,8 @@ from stein_ext.gof import (
     stein_identity_test,
 )
 from stein_ext.gof._resampling.autocorrelation import AutocorrelationWarning
-from stein_ext.kernels import IMQ, RBF, Kernel, Matern52, median_bandwidth
+from stein_ext.kernels import IMQ, RBF, Kernel, Linear, Matern52, Radial, Tilted, Whitened, median_bandwidth
+from stein_ext.kernels.default import ScalingWarning
 from stein_ext.learned import AffineCritic, MLPCritic, lsd, stein_operator
 from stein_ext.learned.training import TrainingCurves
 from stein_ext.models import GaussBernRBM, score_from_log_prob
@@ -59,13 +60,18 @@ __all__ = [
     "Info",
     "KSDDiagnostics",
     "Kernel",
+    "Linear",
     "MLPCritic",
     "Matern52",
+    "Radial",
     "ResampledResult",
     "ResultOverflowError",
+    "ScalingWarning",
     "SteinTerms",
     "SteinTestResult",
+    "Tilted",
     "TrainingCurves",
+    "Whitened",
     "__version__",
     "aggregated_ksd_test",
     "cumulative_ksd",

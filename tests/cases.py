@@ -1,5 +1,6 @@
 """The kernels, inputs and assertions that several test files share."""
 
+import dataclasses
 import json
 from pathlib import Path
 from types import SimpleNamespace
@@ -83,3 +84,52 @@ def assert_score(target, model, x):
     got = target(se.GaussBernRBM.score, model, x)
     assert got.dtype == x.dtype
     oracle.assert_dense(got, torch.autograd.grad(log_density, points)[0], size.detach())
+
+
+def bump(x):
+    return (1 + x.square().sum(-1)).rsqrt()
+
+
+def two_scales(r):
+    """Its value at 0 is not 1."""
+    return 2 * torch.exp(-r / 2) + 0.5 / (1 + r / 3)
+
+
+COVARIANCE = torch.tensor([[4.0, 1.5, 0.1], [1.5, 1.0, 0.0], [0.1, 0.0, 0.3]], dtype=torch.float64)
+# For three dimensions.
+COMPOSITES = {
+    "whitened": se.Whitened(),
+    "given covariance": se.Whitened(se.Matern52(2.0), covariance=COVARIANCE),
+    "diagonal": se.Whitened(se.RBF(), covariance="diagonal"),
+    "tilted": se.Tilted(se.IMQ(), bump),
+    "sum": se.RBF(1.5) + 0.3 * se.IMQ(preconditioner=[1.0, 2.0, 0.5]),
+    "multiple": 2.5 * se.Matern52(),
+    "nested": se.Tilted(se.Whitened(se.Tilted(se.RBF(), bump) + se.IMQ(1.0)), bump) * 3 + se.IMQ(2.0),
+    "linear": se.Linear(),
+    "whitened linear": se.Whitened(se.Linear(2.0, c=0.5, centre=[0.1, 0.2, -0.3])),
+    "radial": se.Radial(two_scales),
+    "preconditioned radial": se.Radial(two_scales, 1.5, preconditioner=COVARIANCE),
+    "mixed": se.Tilted(se.Linear(3.0) + se.Whitened(se.Radial(two_scales)), bump) + se.RBF(),
+}
+every_composite = pytest.mark.parametrize("name", COMPOSITES)
+
+
+def on_target(target, kernel):
+    """Radial has no native kernel, and lets the other terms of a sum have theirs."""
+    is_mixed = target.backend == "native" and "Radial" in repr(kernel)
+    return dataclasses.replace(target, backend="auto") if is_mixed else target
+
+
+def posterior(name):
+    """The points and scores of real chains."""
+    with np.load(DATA / "posteriors" / f"{name}.npz") as archive:
+        return torch.from_numpy(archive["x"]).double(), torch.from_numpy(archive["score"]).double()
+
+
+def in_units(z, score, correlation=0.9):
+    """Neighbouring coordinates get this correlation, and then units from 1e-3 to 1e3."""
+    lags = torch.arange(z.shape[-1], dtype=z.dtype)
+    root = (
+        torch.linalg.cholesky(correlation ** (lags[:, None] - lags).abs()) * torch.logspace(-3, 3, len(lags))[:, None]
+    )
+    return z @ root.T, torch.linalg.solve_triangular(root, score, upper=False, left=False)

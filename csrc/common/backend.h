@@ -100,6 +100,9 @@ struct Job {
   Address operand;
   Address out;
   Address scratch;  // Backend::scratch_bytes
+  // Null, or (batch, n) with n padded to kOwnerAlignment: u is multiplied by its two points'
+  // entries. Only the forms, which take it as T, and thinning, which takes it as double, read it.
+  Address factor;
 };
 
 // out = b - x + coupling * tanh(coupling * x B + c) B'. A step of 0 shares an array in the batch.
@@ -131,6 +134,22 @@ struct DistanceJob {
   Address out;      // T (batch, n (n - 1) / 2): the squared distances
 };
 
+struct Strided {
+  Address data;  // double
+  Index item_step, row_step, column_step;
+};
+
+// out = a b. Each entry is summed in one order, whatever its row and the number of threads.
+struct ProductJob {
+  Index batch;
+  Index n;
+  Index depth;
+  Index m;
+  Strided a;    // (batch, n, depth)
+  Strided b;    // (batch, depth, m)
+  Strided out;  // (batch, n, m), with a column_step of 1
+};
+
 // Where to run: `threads` on the CPU; `device` and `stream` on a GPU.
 struct Context {
   int threads;
@@ -147,6 +166,7 @@ struct Backend {
   Index (*rbm_scratch_bytes)(const RbmJob&, const Context&);
   void (*rbm_score)(const RbmJob&, const Context&);
   void (*distances)(const DistanceJob&, const Context&);  // null on a GPU
+  void (*product)(const ProductJob&, const Context&);     // null on a GPU
   bool sides_share_workspace;
 };
 

@@ -67,6 +67,13 @@ STEIN_INLINE Range sources_for(const Job& job, Index first_owner, Index owners, 
           lesser(job.sources.end, first_owner + owners - job.lags.begin)};
 }
 
+// The item's entries of Job::factor, or null.
+template <class T>
+STEIN_INLINE const T* factors_of(const Problem& problem, const Job& job, Index item) {
+  return job.factor ? as<const T>(job.factor) + item * round_up(problem.owners.n, kOwnerAlignment)
+                    : nullptr;
+}
+
 // Tiles work at unit bandwidth: on x / length and s * length.
 STEIN_INLINE double length_of(const Problem& problem, Index item) {
   return as<const double>(problem.bandwidth)[item] * problem.stretch;

@@ -82,6 +82,29 @@ class SignTables {
   alignas(64) Entry entries_[first_entry(kTables)];
 };
 
+// Other tiles, times their two points' factors.
+template <class T>
+class FactoredTiles {
+ public:
+  FactoredTiles(const Task& task, const Tiles<T>& tiles)
+      : tiles_(tiles),
+        factors_(factors_of<T>(task.problem, task.job, task.item)),
+        first_owner_(task.first_owner) {}
+
+  STEIN_INLINE void compute(Index first_source, Strip<T>* u) const {
+    tiles_.compute(first_source, u);
+    if (!factors_) return;
+    const Strip<T> owners = Strip<T>::load(factors_ + first_owner_);
+    for (int j = 0; j < kTileSources; ++j)
+      u[j] = u[j] * (owners * Strip<T>::splat(factors_[first_source + j]));
+  }
+
+ private:
+  const Tiles<T>& tiles_;
+  const T* factors_;
+  Index first_owner_;
+};
+
 // Calls flush() after each kFlushSources sources, and at the end; gather(first, count, u) between.
 template <class T, class Gather, class Flush>
 STEIN_INLINE void gather_and_flush(const Task& task, const Tiles<T>& tiles, Strip<T>* sums,
@@ -90,7 +113,7 @@ STEIN_INLINE void gather_and_flush(const Task& task, const Tiles<T>& tiles, Stri
     std::memset(static_cast<void*>(sums), 0, task.job.columns * sizeof(Strip<T>));
     Task part = task;
     part.sources = {first, lesser(first + kFlushSources, task.sources.end)};
-    for_each_slab(part, tiles, gather);
+    for_each_slab(part, FactoredTiles<T>(task, tiles), gather);
     flush();
   }
 }

@@ -3,6 +3,7 @@
 #include "cpu/distances.h"
 #include "cpu/forms.h"
 #include "cpu/owner_sums.h"
+#include "cpu/product.h"
 #include "cpu/pullback.h"
 #include "cpu/rbm.h"
 #include "cpu/thinning.h"
@@ -158,7 +159,7 @@ void run_distances(const DistanceJob& job, const Context& context) {
 const Backend& backend() {
   static const Backend table{
       STEIN_NAME_OF(STEIN_TARGET), workspace_bytes, prepare,       scratch_bytes, run,
-      rbm_scratch_bytes,           run_rbm,         run_distances, true};
+      rbm_scratch_bytes,           run_rbm,         run_distances, product,       true};
   return table;
 }
 

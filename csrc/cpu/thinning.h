@@ -10,21 +10,20 @@ constexpr Index kThinningTask = 2 * kOwnerAlignment;
 
 // Updates the objective of the points from `first` to `end`, and returns their least.
 template <bool kPreconditioned, class Phi>
-__attribute__((noinline)) STEIN_FLATTEN double add_column(Phi phi, const Problem& problem,
-                                                          Index item,
-                                                          ExactPoints<kPreconditioned> exact,
-                                                          Index chosen, Index first, Index end,
-                                                          double* objective) {
+__attribute__((noinline)) STEIN_FLATTEN double add_column(
+    Phi phi, const Problem& problem, Index item, ExactPoints<kPreconditioned> exact, Index chosen,
+    Index first, Index end, const double* factors, double* objective) {
   using V = Pack<double, 2>;
   const double inverse_length = 1 / length_of(problem, item);
-  const V twice(2 * amplitude_of(problem, item));
+  const V twice(2 * amplitude_of(problem, item) * (factors ? factors[chosen] : 1));
   const double* source = exact.point(chosen);
   V most(-INFINITY);
   for (Index i = first; i < end; i += V::kSize) {
     PairSums<V> sums[1][1];
     direct_sums<kPreconditioned>(exact.point(i), 0, source, exact.d, inverse_length, sums);
+    const V scale = factors ? twice * V::load(factors + i) : twice;
     const V value =
-        V::load(objective + i) + twice * direct_value(phi(sums[0][0].r), sums[0][0], exact.d);
+        V::load(objective + i) + scale * direct_value(phi(sums[0][0].r), sums[0][0], exact.d);
     value.store(objective + i);
     most = Math<V>::max(-value, most);
   }
@@ -49,9 +48,9 @@ void thinning(const Problem& problem, const Job& job, const Context& context) {
       const Panels<double, GeneralLayout<kPreconditioned>> points(problem, Side::owners, item);
       const Index chosen = as<Index>(job.operand)[item * job.columns + step - 1];
       with_profile(problem.profile, problem.beta, [&](auto phi) {
-        least[task] =
-            add_column(phi, problem, item, points.exact, chosen, first,
-                       lesser(first + kThinningTask, n), as<double>(job.out) + item * job.stride);
+        least[task] = add_column(
+            phi, problem, item, points.exact, chosen, first, lesser(first + kThinningTask, n),
+            factors_of<double>(problem, job, item), as<double>(job.out) + item * job.stride);
       });
     });
     for_each_task(problem.batch, context, [&](Index item, int) {

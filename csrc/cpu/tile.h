@@ -93,7 +93,10 @@ class TileEngine final : public Tiles<T> {
 
   V sum(Index first_source, const T* weights) const override {
     if (owners_.d <= kShallow && is_whole(first_source) && !is_suspect(first_source)) {
-      if (weights) return shallow_sum<true, kShallowRows>(first_source, weights);
+      if (weights) {
+        return owners_.d < 6 ? shallow_sum<true, kShallowRows>(first_source, weights)
+                             : shallow_sum<true, kMostShallowRows>(first_source, weights);
+      }
       return owners_.d < 6 ? shallow_sum<false, kShallowRows>(first_source, nullptr)
                            : shallow_sum<false, kMostShallowRows>(first_source, nullptr);
     }
@@ -272,8 +275,8 @@ void with_tiles(const Task& task, Consume consume) {
 constexpr int kSlabSources = 4 * kTileSources;
 
 // Calls visit(first source, count, u) for each slab of the task's tiles.
-template <class T, class Visitor>
-STEIN_INLINE void for_each_slab(const Task& task, const Tiles<T>& tiles, Visitor visit) {
+template <class T, template <class> class Source, class Visitor>
+STEIN_INLINE void for_each_slab(const Task& task, const Source<T>& tiles, Visitor visit) {
   Strip<T> u[kSlabSources];
   for (Index first = task.sources.begin; first < task.sources.end; first += kSlabSources) {
     const Index count = lesser<Index>(kSlabSources, task.sources.end - first);

@@ -101,9 +101,15 @@ class Forms {
                             const Place& place)
       : problem_(problem), job_(job), place_(place) {}
 
-  STEIN_KERNEL_INLINE void take(Index first_source, const Tile<T, kRows>& u) {
+  STEIN_KERNEL_INLINE void take(Index first_source, Tile<T, kRows>& u) {
     const Index last_owner = lesser(place_.first_owner + kRows * kGroup, job_.owners.end) - 1;
     if (last_owner < place_.first_owner || first_source > last_owner) return;  // all masked
+    if (const T* factors = factors_of<T>(problem_, job_, place_.item)) {
+      for_each_entry<kRows>([&](int row, int column, int e) {
+        u[row][column][e] *=
+            factors[place_.owner(row, e)] * factors[first_source + place_.source_offset(column, e)];
+      });
+    }
     const TileOperand<T, kRows> tile(u);
     const char* addresses[2 + kRows];
     STEIN_UNROLL

@@ -44,16 +44,18 @@ void column_kernel(STEIN_CONSTANT Step<kPreconditioned> a) {
   const Index item = block_index() / a.blocks;
   const Index first = block_index() % a.blocks * kThreads + thread_index();
   const auto exact = a.points.exact(item);
-  const double* chosen = exact.point(as<Index>(a.job.operand)[item * a.job.columns + a.step - 1]);
+  const Index last = as<Index>(a.job.operand)[item * a.job.columns + a.step - 1];
+  const double* chosen = exact.point(last);
+  const double* factors = factors_of<double>(problem, a.job, item);
   const double inverse_length = 1 / length_of(problem, item);
-  const double twice = 2 * amplitude_of(problem, item);
+  const double twice = 2 * amplitude_of(problem, item) * (factors ? factors[last] : 1);
   double* objective = as<double>(a.job.out) + item * a.job.stride;
   Candidate best{INFINITY, 0};
   for (Index i = first; i < problem.owners.n; i += a.blocks * kThreads) {
     PairSums<double> sums[1][1];
     direct_sums<kPreconditioned>(exact.point(i), 0, chosen, problem.d, inverse_length, sums);
     const auto phi = exact_profile(problem.profile, problem.beta, sums[0][0].r);
-    objective[i] += twice * direct_value(phi, sums[0][0], problem.d);
+    objective[i] += twice * (factors ? factors[i] : 1) * direct_value(phi, sums[0][0], problem.d);
     best = better(best, {objective[i], i});
   }
   best = best_of_block(best);

@@ -1,16 +1,16 @@
 """The part of the torch backend that subtracts the points as given: the twin of csrc/common/pullback.h."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from stein_ext._backends.problem import Problem, Pull, RowGradients, Sample
+from stein_ext._backends.problem import Problem, Pull, RowGradients, Sample, Summand
 from stein_ext._backends.profiles import Derivatives
+from stein_ext._util.greedy import greedy, rows_of
 from stein_ext._util.progress import Progress
 from stein_ext._util.ranges import cut
 
@@ -64,11 +64,12 @@ def _tiles(problem: Problem, progress: Progress) -> Iterator[tuple[slice, slice,
                 progress.advance(len(items) * len(rows) * len(columns))
 
 
-def witness(problem: Problem, progress: Progress) -> Tensor:
-    """Σⱼ [k(yⱼ, x) tⱼ + ∇ k(yⱼ, x)] at each row x, whose own score is ignored."""
+def witness(problem: Problem, progress: Progress, weights: Tensor | None = None) -> Tensor:
+    """Σⱼ wⱼ [k(yⱼ, x) tⱼ + ∇ k(yⱼ, x)] at each row x, whose own score is ignored."""
     sums = problem.bandwidth.new_zeros(problem.rows.x.shape)
-    for items, rows, _, _, pairs in _tiles(problem, progress):
-        sums[items, rows] += pairs.witness().sum(2)
+    for items, rows, columns, _, pairs in _tiles(problem, progress):
+        terms = pairs.witness()
+        sums[items, rows] += (terms if weights is None else terms * weights[items, None, columns, None]).sum(2)
     return sums.mul_(problem.gain / problem.length)
 
 
@@ -115,22 +116,15 @@ def paired_values(problem: Problem) -> Tensor:
     return values.mul_(problem.gain / problem.length**2)[..., 0]
 
 
-def thin(problem: Problem, m: int, progress: Progress) -> tuple[Tensor, Tensor]:
-    """Greedy thinning's (batch, m) indices, and its objective before the last pick."""
-    x = problem.rows.x
-    objective, items = paired_values(problem), torch.arange(len(x), device=x.device)[:, None]
-    # Torch's exp and pow may round equal rows differently, so each row defers to its first copy.
-    first_copies = torch.stack([_first_copies(torch.cat(rows, 1)) for rows in zip(*problem.rows, strict=True)])
-    indices = [first_copies[items, objective.argmin(1, keepdim=True)]]
-    progress.total += m - 1
-    for _ in range(m - 1):
-        chosen = Sample(*(values[items, indices[-1]] for values in problem.rows))
-        objective.add_(paired_values(replace(problem, columns=chosen)), alpha=2)
-        indices.append(first_copies[items, objective.argmin(1, keepdim=True)])
-        progress.advance(1)
-    return torch.cat(indices, 1), objective
+def thin(summands: Sequence[Summand], m: int, progress: Progress) -> tuple[Tensor, Tensor]:
+    """Greedy thinning's (batch, m) indices for the sum, and its objective before the last pick."""
 
+    def column(summand: Summand, chosen: Tensor | None) -> Tensor:
+        problem, factor = summand
+        if chosen is not None:
+            problem = replace(problem, columns=Sample(*(rows_of(values, chosen) for values in problem.rows)))
+        values = paired_values(problem)
+        return values if factor is None else values * factor * (factor if chosen is None else rows_of(factor, chosen))
 
-def _first_copies(rows: Tensor) -> Tensor:
-    _, first, inverse = np.unique(rows.cpu().numpy(), return_index=True, return_inverse=True, axis=0)
-    return torch.from_numpy(first[inverse.ravel()]).to(rows.device)
+    rows = torch.cat([values for summand in summands for values in summand.problem.rows], 2)
+    return greedy(lambda chosen: torch.stack([column(each, chosen) for each in summands]).sum(0), rows, m, progress)

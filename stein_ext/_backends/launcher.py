@@ -61,6 +61,7 @@ class Job:
     window: Window | None = None  # or else the whole rectangle
     diagonal: Tensor | None = None
     pull: Pull = _PLAIN
+    factor: Tensor | None = None  # as `_padded` returns it
 
     @property
     def with_features(self) -> bool:
@@ -176,6 +177,7 @@ class Launcher:
                     stride=job.columns,
                     operand=operand,
                     out=out,
+                    factor=self._address(job.factor, items.start),
                 )
                 self._launch(native, launch, context)
                 progress.advance(len(items) * count * len(columns))
@@ -235,6 +237,11 @@ class Launcher:
 
     def _on_device(self) -> AbstractContextManager[Any]:
         return torch.cuda.device(self._device) if self._has_stream else nullcontext()
+
+    def _padded(self, factor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+        if factor is None:
+            return None
+        return torch.nn.functional.pad(factor.to(dtype), (0, -factor.shape[1] % ROW_ALIGNMENT)).contiguous()
 
     def _zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=torch.float64, device=self._device)

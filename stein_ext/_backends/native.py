@@ -1,12 +1,14 @@
 """The native backend: each of the twin's methods, as jobs for the compiled kernels."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from stein_ext._backends.launcher import Job, Launcher, Work
-from stein_ext._backends.problem import Problem, Pull, RowGradients
+from stein_ext._backends.problem import Problem, Pull, RowGradients, Summand
 from stein_ext._backends.twin import Twin
 from stein_ext._util.progress import Progress
 from stein_ext._util.ranges import cut
@@ -16,6 +18,8 @@ from stein_ext._util.windows import ROW_ALIGNMENT, TRIANGLE, Window
 _THINNING_WORK = Work(per_coordinate=100, fixed=400)
 _THINNING_STEP_ROWS, _GPU_THINNING_COST = 10_000, 10
 _RBM_UNIT_WORK = Work(per_coordinate=4, fixed=30)  # of a point and a hidden unit
+_PRODUCT_WORK = 8  # of a float64 multiply-add
+_FEWEST_PRODUCT_ROWS = 64  # of a launch, over which packing the other factor is spread
 _MOST_RBM_WEIGHTS = 2**22  # packed for one launch
 
 
@@ -31,13 +35,21 @@ class Native(Launcher):
         self._run(problem, Job("row_sums", rows, rows, lower, operand, window=window, diagonal=diagonal), progress)
         return lower, diagonal
 
-    def forms(self, problem: Problem, multipliers: Tensor, progress: Progress, window: Window = TRIANGLE) -> Tensor:
+    def forms(
+        self,
+        problem: Problem,
+        multipliers: Tensor,
+        progress: Progress,
+        window: Window = TRIANGLE,
+        factor: Tensor | None = None,
+    ) -> Tensor:
         rows, draws = problem.rows, multipliers.shape[1]
         consumer = "sign_forms" if multipliers.dtype == torch.int32 else "count_forms"
         forms = self._zeros(len(rows.x), draws)
         if multipliers.data_ptr() % 4 or not multipliers.is_contiguous():
             multipliers = multipliers.clone(memory_format=torch.contiguous_format)
-        self._run(problem, Job(consumer, rows, rows, forms, multipliers, draws, window), progress)
+        job = Job(consumer, rows, rows, forms, multipliers, draws, window, factor=self._padded(factor, rows.x.dtype))
+        self._run(problem, job, progress)
         return forms
 
     def matvec(self, problem: Problem, v: Tensor, progress: Progress) -> Tensor:
@@ -53,10 +65,11 @@ class Native(Launcher):
         self._run(problem, Job("terms" if separate else "gram", problem.columns, problem.rows, matrix), progress)
         return matrix
 
-    def witness(self, problem: Problem, progress: Progress) -> Tensor:
+    def witness(self, problem: Problem, progress: Progress, weights: Tensor | None = None) -> Tensor:
         batch, n, d = problem.rows.x.shape
         sums = self._zeros(batch, d, n)
-        self._run(problem, Job("witness", problem.rows, problem.columns, sums), progress)
+        operand = None if weights is None else weights.to(problem.rows.x.dtype).contiguous()
+        self._run(problem, Job("witness", problem.rows, problem.columns, sums, operand), progress)
         return sums.mul_(problem.length).mT
 
     def pullback(self, problem: Problem, weights: Tensor | None, pull: Pull, progress: Progress) -> RowGradients:
@@ -71,34 +84,69 @@ class Native(Launcher):
             x += metric.apply_in_order(inner)
         return RowGradients(x.div_(length), score.mul_(length), sums[..., -3], sums[..., -2])
 
-    def thin(self, problem: Problem, m: int, progress: Progress) -> tuple[Tensor, Tensor]:
+    def thin(self, summands: Sequence[Summand], m: int, progress: Progress) -> tuple[Tensor, Tensor]:
         module, context = self._module, self._context()
-        batch, n, d = problem.rows.x.shape
+        batch, n, d = summands[0].problem.rows.x.shape
         indices = torch.zeros(batch, m, dtype=torch.int64, device=self._device)
-        diagonal = self._zeros(batch, n)
+        objective = self._zeros(batch, n + -n % ROW_ALIGNMENT)
+        objective[:, n:] = math.inf
         progress.total += m - 1
         with self._on_device():
-            job = Job("thinning", problem.rows, problem.rows, indices, diagonal=diagonal)
-            native, memory = self._prepare(problem, job, range(batch), context)
-            indices[:, 0] = diagonal.argmin(1)
-            objective = torch.nn.functional.pad(diagonal, (0, -n % ROW_ALIGNMENT), value=math.inf)
-            del diagonal, job
+            prepared = [self._prepare_thinning(summand, objective[:, :n], context) for summand in summands]
+            indices[:, 0] = objective.argmin(1)
             step_work = batch * (n + _THINNING_STEP_ROWS) * _THINNING_WORK.at(d)
             step_work *= _GPU_THINNING_COST if self._on_gpu else 1
-            for steps in cut(m, max(1, int(self._launch_work(context.threads) / step_work)), 1):
-                launch = module.Job(
-                    consumer=module.Consumer.thinning,
-                    owners=module.Range(0, n),
-                    sources=self._range(steps),
-                    columns=m,
-                    stride=objective.shape[1],
-                    operand=self._address(indices),
-                    out=self._address(objective),
-                )
-                self._launch(native, launch, context)
+            # Summands take turns at each step, and the last one's pick stands.
+            at_once = max(1, int(self._launch_work(context.threads) / step_work)) if len(summands) == 1 else 1
+            for steps in cut(m, at_once, 1):
+                for native, factor, _memory in prepared:
+                    launch = module.Job(
+                        consumer=module.Consumer.thinning,
+                        owners=module.Range(0, n),
+                        sources=self._range(steps),
+                        columns=m,
+                        stride=objective.shape[1],
+                        operand=self._address(indices),
+                        out=self._address(objective),
+                        factor=self._address(factor),
+                    )
+                    self._launch(native, launch, context)
                 progress.advance(len(steps))
-            del memory
         return indices, objective[:, :n]
+
+    def _prepare_thinning(self, summand: Summand, objective: Tensor, context: Any) -> tuple[Any, Tensor | None, Any]:
+        """Also adds the summand's diagonal to the objective."""
+        (problem, factor), diagonal = summand, self._zeros(*objective.shape)
+        job = Job("thinning", problem.rows, problem.rows, objective, diagonal=diagonal)
+        native, memory = self._prepare(problem, job, range(problem.batch), context)
+        objective += diagonal if factor is None else diagonal.mul_(factor).mul_(factor)
+        return native, self._padded(factor, torch.float64), memory
+
+    def product(self, a: Tensor, b: Tensor) -> Tensor:
+        if self._on_gpu:
+            return Twin().product(a, b)
+        (batch, n, depth), m, context = a.shape, b.shape[2], self._context()
+        out = self._empty(torch.float64, (batch, n, m))
+
+        def strided(matrix: Tensor, item: int, row: int) -> Any:
+            item_step, row_step, column_step = matrix.stride()
+            data = matrix.data_ptr() + (item * item_step + row * row_step) * matrix.element_size()
+            return self._module.Strided(data=data, item_step=item_step, row_step=row_step, column_step=column_step)
+
+        rows_at_once = max(1, int(self._launch_work(context.threads) / (_PRODUCT_WORK * depth * m)))
+        for items in cut(batch, max(1, rows_at_once // n)):
+            for rows in cut(n, max(_FEWEST_PRODUCT_ROWS, rows_at_once)):
+                job = self._module.ProductJob(
+                    batch=len(items),
+                    n=len(rows),
+                    depth=depth,
+                    m=m,
+                    a=strided(a, items.start, rows.start),
+                    b=strided(b, items.start, 0),
+                    out=strided(out, items.start, rows.start),
+                )
+                self._kernels.product(job, context)
+        return out
 
     def squared_distances(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         if self._on_gpu:

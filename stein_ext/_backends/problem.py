@@ -8,13 +8,6 @@ from torch import Tensor
 from stein_ext._backends.profiles import Derivatives, profile_named
 from stein_ext._util.metric import Metric
 
-_CENTRE_POINTS = 32
-
-
-def robust_centre(x: Tensor) -> Tensor:
-    """(batch, d): the median of a few evenly spaced rows, which a burn-in does not move."""
-    return x[:, :: max(1, x.shape[1] // _CENTRE_POINTS)].median(1).values
-
 
 class Sample(NamedTuple):
     x: Tensor  # (batch, n, d), contiguous
@@ -74,6 +67,13 @@ class Problem:
         rows = Sample(self.rows.x[part], self.rows.score[part])
         columns = rows if self.columns is self.rows else Sample(self.columns.x[part], self.columns.score[part])
         return replace(self, rows=rows, columns=columns, bandwidth=self.bandwidth[part])
+
+
+class Summand(NamedTuple):
+    """A square problem whose uᵢⱼ is multiplied by factorᵢ factorⱼ."""
+
+    problem: Problem
+    factor: Tensor | None  # (batch, n), float64
 
 
 class Pull(NamedTuple):

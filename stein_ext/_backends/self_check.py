@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from stein_ext._backends.native import Native
-from stein_ext._backends.problem import Problem, Pull, Sample
+from stein_ext._backends.problem import Problem, Pull, Sample, Summand
 from stein_ext._backends.twin import Twin
 from stein_ext._util.progress import Progress
 
@@ -23,12 +23,14 @@ def _results(backend: Native | Twin, device: torch.device) -> Iterator[tuple[str
         sample = Sample(normal(1, n, d, dtype=dtype), normal(1, n, d, dtype=dtype))
         bandwidth = torch.full((1,), 6.0, dtype=torch.float64, device=device)
         problem = Problem(sample, sample, bandwidth, profile, -0.5, 1.0, 1.0, None)
+        factor = normal(1, n, dtype=torch.float64).sigmoid()
         signs = (normal(3, 4, dtype=torch.float64) * 1e15).long().int()
         yield f"{profile} row sums in {dtype}", backend.row_sums(problem, None, quiet)[0]
         yield f"{profile} bootstrap in {dtype}", backend.forms(problem, signs, quiet)
+        yield f"{profile} tilted bootstrap in {dtype}", backend.forms(problem, signs, quiet, factor=factor)
         yield f"{profile} gradient in {dtype}", backend.pullback(problem, None, Pull(), quiet).x
         yield f"{profile} witness in {dtype}", backend.witness(problem, quiet)
-        yield f"{profile} thinning in {dtype}", backend.thin(problem, 3, quiet)[1]
+        yield f"{profile} thinning in {dtype}", backend.thin([Summand(problem, factor)], 3, quiet)[1]
         parameters = (normal(*shape, dtype=dtype) for shape in ((1, d, hidden), (1, d), (1, hidden)))
         yield (
             f"RBM score in {dtype}",

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from stein_ext._backends import direct
-from stein_ext._backends.problem import Problem, Sample, robust_centre
+from stein_ext._backends.problem import Problem, Sample
 from stein_ext._util.packing import unpack_block
 from stein_ext._util.progress import Progress
 from stein_ext._util.ranges import cut
-from stein_ext._util.windows import TRIANGLE, Window, pairs_in
+from stein_ext._util.spacing import robust_centre
+from stein_ext._util.windows import TRIANGLE, Window, pairs_in, tiles_in, within_lags
 
 
 class _Unit(NamedTuple):
@@ -111,19 +112,13 @@ def _tiles(
     for items in cut(batch, max(1, side * side // (min(n, side) * min(m, side)))):
         part = problem.items(items.start, len(items))
         centre, length = robust_centre(part.rows.x)[:, None].double(), part.length
-        for rows in cut(n, side, first_row):
-            i = slice(rows.start, rows.stop)
+        for i, blocks in tiles_in(n, m, side, window):
             x = _unit(part, part.rows, i, centre, length)
-            first = max(0, rows.start - window.most_lag) // side * side if window else 0
-            for columns in cut(min(m, rows.stop - window.least_lag) if window else m, side, first):
-                j = slice(columns.start, columns.stop)
+            for j in blocks:
                 y = _unit(part, part.columns, j, centre, length)
                 u = _values(part, _pair_sums(part, x, y, length), length, separate)
-                if window and pairs_in(rows, columns, window) < len(rows) * len(columns):
-                    lead = rows.start - columns.start
-                    u = u.tril(lead - window.least_lag).triu(max(-side, lead - window.most_lag))
-                yield _Tile(slice(items.start, items.stop), i, j, u)
-                progress.advance(len(items) * pairs_in(rows, columns, window))
+                yield _Tile(slice(items.start, items.stop), i, j, within_lags(u, i, j, window))
+                progress.advance(len(items) * pairs_in(range(n)[i], range(m)[j], window))
 
 
 class Twin:
@@ -145,10 +140,19 @@ class Twin:
         diagonal = _values(problem, _PairSums(zero, zero, _dot(s, s)[..., None], zero, zero), length, False)
         return lower, diagonal[..., 0]
 
-    def forms(self, problem: Problem, multipliers: Tensor, progress: Progress, window: Window = TRIANGLE) -> Tensor:
-        """Σ_{j<i} wᵢwⱼuᵢⱼ for each draw w, as (batch, draws)."""
+    def forms(
+        self,
+        problem: Problem,
+        multipliers: Tensor,
+        progress: Progress,
+        window: Window = TRIANGLE,
+        factor: Tensor | None = None,
+    ) -> Tensor:
+        """Σ_{j<i} wᵢwⱼuᵢⱼ for each draw w, which `factor` multiplies, as (batch, draws)."""
         forms = problem.bandwidth.new_zeros(problem.batch, multipliers.shape[1])
         for items, rows, columns, u in _tiles(problem, progress, window):
+            if factor is not None:
+                u = u * factor[items, rows, None] * factor[items, None, columns]
             # On this grid, fine enough to lose under 2^-36 of the tile's sum, every partial sum is exact.
             # So equal draws tie, in whatever order the matrix product adds.
             grid = 2 ** (u.abs().sum((1, 2), keepdim=True).clamp_(min=1e-280).log2().ceil() - 52)
@@ -172,6 +176,9 @@ class Twin:
         for items, rows, columns, u in _tiles(problem, progress, separate=separate):
             matrix[items, ..., rows, columns] = u
         return matrix
+
+    def product(self, a: Tensor, b: Tensor) -> Tensor:
+        return torch.bmm(a, b)
 
     def squared_distances(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         """(batch, n (n - 1) / 2), in any order, from direct differences of float64 rows; rounded to `dtype`."""

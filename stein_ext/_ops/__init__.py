@@ -1,19 +1,28 @@
 """`torch.ops.stein_ext.*`. Each op has one batch dimension, checks its own input and picks its backend."""
 
+from stein_ext._ops.algebra import cholesky, product
+from stein_ext._ops.covariance import covariance, estimate, has_correlations
 from stein_ext._ops.library import KernelArguments
 from stein_ext._ops.matrices import stein_gram, stein_matvec, stein_terms
 from stein_ext._ops.median import median_bandwidth
-from stein_ext._ops.particles import thin, witness
+from stein_ext._ops.particles import thin, thin_sum, thinned, witness
 from stein_ext._ops.pointwise import paired_values, witness_terms
 from stein_ext._ops.rbm import rbm_score
 from stein_ext._ops.sums import cumulative_ksd, discrepancy, quadratic_forms, row_sums
+from stein_ext._ops.weights import Weighting
 
 __all__ = [
     "KernelArguments",
+    "Weighting",
+    "cholesky",
+    "covariance",
     "cumulative_ksd",
     "discrepancy",
+    "estimate",
+    "has_correlations",
     "median_bandwidth",
     "paired_values",
+    "product",
     "quadratic_forms",
     "rbm_score",
     "row_sums",
@@ -21,6 +30,8 @@ __all__ = [
     "stein_matvec",
     "stein_terms",
     "thin",
+    "thin_sum",
+    "thinned",
     "witness",
     "witness_terms",
 ]

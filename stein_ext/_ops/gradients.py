@@ -61,10 +61,23 @@ def gram_gradients(wanted: set[str], upstream: Tensor, *arguments: Any) -> Gradi
 
 
 def witness_gradients(
-    wanted: set[str], upstream: Tensor, x: Tensor, score: Tensor, at: Tensor, kernel: KernelArguments, *options: Any
+    wanted: set[str],
+    upstream: Tensor,
+    x: Tensor,
+    score: Tensor,
+    at: Tensor,
+    kernel: KernelArguments,
+    backend: str,
+    progress: bool | None,
+    weights: Tensor | None,
 ) -> Gradients:
-    def packed(in_at: bool) -> Tensor:
-        return witness_backward(upstream, x, score, at, *kernel, in_at, *options)
+    def pulled(in_at: bool) -> Tensor:
+        return witness_backward(upstream, x, score, at, *kernel, in_at, backend, progress, weights)
 
-    gradients = _unpacked(packed(True), kernel.bandwidth, "at", "") if "at" in wanted else {}
-    return gradients | _unpacked(packed(False), kernel.bandwidth) if wanted - gradients.keys() else gradients
+    gradients = _unpacked(pulled(True), kernel.bandwidth, "at", "") if "at" in wanted else {}
+    if wanted - gradients.keys():
+        packed = pulled(False)
+        gradients |= _unpacked(packed, kernel.bandwidth) | {
+            "weights": packed[..., -2].to((x if weights is None else weights).dtype)
+        }
+    return gradients

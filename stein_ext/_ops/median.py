@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from stein_ext._backends import select
-from stein_ext._backends.problem import robust_centre
 from stein_ext._ops.checks import metric_for
 from stein_ext._ops.library import define
 from stein_ext._util.checks import ResultOverflowError, check_finite, check_fits, check_tensor, is_finite
 from stein_ext._util.metric import Metric
 from stein_ext._util.ranges import cut
+from stein_ext._util.spacing import evenly_spaced, robust_centre
 
 _PROBES = 8192
 
@@ -67,7 +67,7 @@ def median_bandwidth(x: Tensor, preconditioner: Tensor | None, max_points: int, 
     if n < 2:
         raise ValueError("the median bandwidth needs at least 2 points; pass a number as the bandwidth")
     check_fits(4 * n * n * (1 if x.is_cpu else 4), x.device, f"the median of {n:,} points", "; lower max_points")
-    rows = x if n == x.shape[1] else x[:, np.linspace(0, x.shape[1] - 1, n).astype(np.int64)]
+    rows = x if n == x.shape[1] else x[:, evenly_spaced(x.shape[1], n)]
     metric, kernels = metric_for(preconditioner, x), select(backend, x.device)
     medians = []
     for items in cut(len(x), max(1, 2 ** (21 if x.is_cpu else 25) // (n * n))):

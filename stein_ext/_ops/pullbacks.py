@@ -12,7 +12,7 @@ from stein_ext._backends import Backend, select
 from stein_ext._backends.problem import Problem, Pull, RowGradients, Sample
 from stein_ext._ops.checks import make_problem, make_witness_problem, without_overflow
 from stein_ext._ops.library import KERNEL, OPTIONS, SAMPLES, KernelArguments, define
-from stein_ext._ops.weights import Weighting
+from stein_ext._ops.weights import Weighting, with_relative_weights
 from stein_ext._util.checks import check_finite, check_tensor
 from stein_ext._util.progress import Progress
 from stein_ext._util.ranges import cut
@@ -152,7 +152,8 @@ def _largest(values: Tensor) -> Tensor:
 
 
 @define(
-    f"witness_backward(Tensor upstream, Tensor x, Tensor score, Tensor at, {KERNEL}, bool in_at, {OPTIONS})",
+    f"witness_backward(Tensor upstream, Tensor x, Tensor score, Tensor at, {KERNEL}, bool in_at, {OPTIONS}, "
+    "Tensor? weights=None)",
     fake=lambda upstream, x, score, at, kernel, in_at, *_: _like(at if in_at else x),
 )
 def witness_backward(
@@ -164,9 +165,10 @@ def witness_backward(
     in_at: bool,
     backend: str,
     progress: bool | None,
+    weights: Tensor | None,
 ) -> Tensor:
     """In `at`, or else in the sample. upstream · witness is a u whose point in `at` has the score `upstream`."""
-    problem = make_witness_problem(x, score, at, kernel)
+    problem, weights, largest = with_relative_weights(make_witness_problem(x, score, at, kernel), weights, "weights")
     _check_upstream(upstream, at.shape, x)
     scale = _largest(upstream) * problem.length
 
@@ -175,7 +177,13 @@ def witness_backward(
         rows, columns = (probes, problem.columns) if in_at else (problem.columns, probes)
         with Progress("witness gradient", progress) as bar:
             pull = Pull(row_gradient=not in_at, column_gradient=in_at)
-            sums = select(backend, x.device).pullback(replace(problem, rows=rows, columns=columns), None, pull, bar)
+            probed = replace(problem, rows=rows, columns=columns)
+            sums = select(backend, x.device).pullback(probed, weights if in_at else None, pull, bar)
+        if weights is not None:
+            each = largest if in_at else largest * weights
+            sums = sums._replace(
+                x=sums.x * each[..., None], score=sums.score * each[..., None], bandwidth=sums.bandwidth * each
+            )
         if in_at:
             sums.score.zero_()
         return RowGradients(*(part.mul_((scale if part.ndim == 3 else scale[:, 0]) / x.shape[1]) for part in sums))

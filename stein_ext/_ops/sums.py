@@ -11,8 +11,8 @@ from stein_ext._backends.problem import Problem
 from stein_ext._ops.checks import make_problem, without_overflow
 from stein_ext._ops.gradients import discrepancy_gradients
 from stein_ext._ops.library import KERNEL, OPTIONS, KernelArguments, define
-from stein_ext._ops.weights import Weighting
-from stein_ext._util.checks import check_device, check_weights
+from stein_ext._ops.weights import Weighting, with_relative_weights
+from stein_ext._util.checks import check_device
 from stein_ext._util.packing import WORD_ROWS
 from stein_ext._util.progress import Progress
 from stein_ext._util.sums import running_total, total
@@ -76,7 +76,8 @@ def cumulative_ksd(x: Tensor, score: Tensor, kernel: KernelArguments, backend: s
 
 
 @define(
-    f"quadratic_forms(Tensor multipliers, Tensor x, Tensor score, {KERNEL}, {OPTIONS}, int[]? window=None)",
+    f"quadratic_forms(Tensor multipliers, Tensor x, Tensor score, {KERNEL}, {OPTIONS}, int[]? window=None, "
+    "Tensor? factor=None)",
     fake=lambda multipliers, x, *_: x.new_empty(x.shape[0], multipliers.shape[1], dtype=torch.float64),
 )
 def quadratic_forms(
@@ -87,8 +88,12 @@ def quadratic_forms(
     backend: str,
     progress: bool | None,
     window: list[int] | None,
+    factor: Tensor | None,
 ) -> Tensor:
-    """(batch, draws), float64: Σ_{i≠j} wᵢwⱼuᵢⱼ for each draw w, packed as `_util.packing` describes."""
+    """(batch, draws), float64: Σ_{i≠j} wᵢwⱼuᵢⱼ for each draw w, packed as `_util.packing` describes.
+
+    `factor`, of (batch, n), multiplies each draw.
+    """
     problem = make_problem(x, score, kernel)
     words = -(-problem.rows.n // WORD_ROWS)
     if multipliers.dtype not in (torch.int32, torch.int8):
@@ -98,11 +103,12 @@ def quadratic_forms(
         expected = ", ".join(map(str, (words, "draws", *lanes)))
         raise ValueError(f"multipliers must have shape ({expected}), not {tuple(multipliers.shape)}")
     check_device(multipliers, "multipliers", x)
+    problem, factor, largest = with_relative_weights(problem, factor, "factor")
     kernels = select(backend, x.device)
 
     def compute(problem: Problem) -> Tensor:
         with Progress("bootstrap", progress) as bar:
-            return 2 * kernels.forms(problem, multipliers, bar, _as_window(window))
+            return 2 * kernels.forms(problem, multipliers, bar, _as_window(window), factor) * largest * largest
 
     return without_overflow(compute, problem, torch.float64)
 
@@ -122,14 +128,13 @@ def row_sums(
 ) -> Tensor:
     """(batch, 2, n), float64: Σ_{j<i} wⱼuᵢⱼ, and uᵢᵢ."""
     problem = make_problem(x, score, kernel)
-    if weights is not None:
-        check_weights(weights, x)
-        problem = problem if ((weights > 1e-9) | (weights == 0)).all() else problem.widened()
+    problem, weights, largest = with_relative_weights(problem, weights, "weights")
     kernels = select(backend, x.device)
 
     def compute(problem: Problem) -> Tensor:
         with Progress("KSD", progress) as bar:
-            return torch.stack(kernels.row_sums(problem, weights, bar, _as_window(window)), 1)
+            lower, diagonal = kernels.row_sums(problem, weights, bar, _as_window(window))
+        return torch.stack([lower.mul_(largest), diagonal], 1)
 
     return without_overflow(compute, problem, torch.float64)
 

@@ -2,8 +2,10 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from stein_ext._backends.problem import Problem
 from stein_ext._util.checks import check_weights
 from stein_ext._util.sums import pair_mass, total
 
@@ -31,3 +33,13 @@ class Weighting(NamedTuple):
         if mass.min() == 0:
             raise ValueError("the U-statistic needs at least 2 points with positive weights")
         return cls(weights, mass, mass.min() < 1e-6)
+
+
+def with_relative_weights(problem: Problem, weights: Tensor | None, name: str) -> tuple[Problem, Tensor | None, Any]:
+    """The columns' checked weights over their largest, which is (batch, 1), and a problem wide enough to hold them."""
+    if weights is None:
+        return problem, None, 1
+    check_weights(weights, problem.columns.x, name)
+    largest = weights.amax(1, keepdim=True).double()
+    weights = weights / torch.where(largest > 0, largest, 1)
+    return problem if ((weights > 1e-9) | (weights == 0)).all() else problem.widened(), weights, largest

@@ -97,3 +97,14 @@ def check_weights(weights: Tensor, x: Tensor, name: str = "weights") -> None:
     check_finite(weights, name)
     if weights.min() < 0:
         raise ValueError(f"{name} must not be negative, but row {int((weights < 0).nonzero()[0, 1])} is")
+
+
+def is_concrete(tensor: Tensor) -> bool:
+    """Whether Python can look at its values: not under torch.compile or vmap, where only an op can."""
+    if torch.compiler.is_compiling():
+        return False
+    try:
+        tensor[(0,) * tensor.ndim].item()
+    except RuntimeError:
+        return False
+    return True

@@ -1,6 +1,11 @@
 """Parts of the triangle of pairs."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
+
+from torch import Tensor
+
+from stein_ext._util.ranges import slices
 
 ROW_ALIGNMENT = 768  # a window's first row is a multiple of this, and so of every engine's tile
 
@@ -35,3 +40,23 @@ def pairs_in(rows: range, columns: range, window: Window | None) -> int:
 
 def _pairs_among(n: int) -> int:
     return n * (n - 1) // 2 if n > 0 else 0
+
+
+def tiles_in(n: int, m: int, side: int, window: Window | None) -> Iterator[tuple[slice, list[slice]]]:
+    """Each block of rows of an n × m matrix, with the blocks of columns in which it meets the window."""
+    for rows in slices(n, side, window.first_row if window else 0):
+        if window is None:
+            yield rows, slices(m, side)
+        else:
+            first = max(0, rows.start - window.most_lag) // side * side
+            yield rows, slices(min(m, window.columns, rows.stop - window.least_lag), side, first)
+
+
+def within_lags(tile: Tensor, rows: slice, columns: slice, window: Window | None) -> Tensor:
+    """The tile, with zeros outside the window's lags."""
+    lead, (height, width) = rows.start - columns.start, tile.shape[-2:]
+    if window is not None and lead - width + 1 < window.least_lag:
+        tile = tile.tril(lead - window.least_lag)
+    if window is not None and lead + height - 1 > window.most_lag:
+        tile = tile.triu(lead - window.most_lag)
+    return tile

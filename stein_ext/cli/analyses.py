@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import functools
 import io
 import json
 import sys
@@ -14,13 +15,20 @@ import torch
 from torch import Tensor
 
 import stein_ext as se
+from stein_ext._pairs import Pairs
 from stein_ext._util.files import write_whole
 from stein_ext.build_info import why_not_native
 from stein_ext.gof import CATALOGUE
+from stein_ext.kernels import as_kernel
+from stein_ext.kernels.default import kernel_for
 from stein_ext.readers import Draws, read_draws
 
 KERNELS = {"imq": se.IMQ, "rbf": se.RBF, "matern52": se.Matern52}
 TESTS = {name: entry.run for name, entry in CATALOGUE.items() if entry.takes("kernel")}
+_AS_FLAGS = {
+    'ksd_test with bootstrap="markov"': "--bootstrap markov",
+    "Wrap the kernel in Whitened(...)": "Pass --whiten",
+}
 
 
 class Report(NamedTuple):
@@ -31,9 +39,9 @@ class Report(NamedTuple):
     points: Tensor | None = None  # for --out
 
 
-def ksd(draws: Draws, kernel: se.Kernel, options: argparse.Namespace) -> Report:
+def ksd(draws: Draws, kernel: se.Kernel | None, options: argparse.Namespace) -> Report:
     x, score = draws.x.flatten(0, 1), draws.score.flatten(0, 1)
-    kernel = kernel.resolved(x, backend=options.backend)
+    kernel = as_kernel(kernel).resolved(x, backend=options.backend)
     measure = se.cumulative_ksd if options.plot else se.ksd
     curve = measure(x, score, kernel, backend=options.backend, progress=options.progress).view(-1)
     value = curve[-1].item()
@@ -41,7 +49,7 @@ def ksd(draws: Draws, kernel: se.Kernel, options: argparse.Namespace) -> Report:
     return Report(text, {"ksd": value}, lambda ax: se.plot.cumulative_ksd(curve, ax=ax), kernel)
 
 
-def test(draws: Draws, kernel: se.Kernel, options: argparse.Namespace) -> Report:
+def test(draws: Draws, kernel: se.Kernel | None, options: argparse.Namespace) -> Report:
     x, score = draws.x.flatten(0, 1), draws.score.flatten(0, 1)
     entry, generator = CATALOGUE[options.method], torch.Generator().manual_seed(options.seed)
     settings = entry.options(
@@ -63,10 +71,12 @@ def test(draws: Draws, kernel: se.Kernel, options: argparse.Namespace) -> Report
     return Report(str(result), fields, lambda ax: se.plot.null_distribution(result, ax=ax), result.kernel)
 
 
-def thin(draws: Draws, kernel: se.Kernel, options: argparse.Namespace) -> Report:
+def thin(draws: Draws, kernel: se.Kernel | None, options: argparse.Namespace) -> Report:
     x, score = draws.x.flatten(0, 1), draws.score.flatten(0, 1)
-    kernel, m = kernel.resolved(x, backend=options.backend), options.points or min(100, len(x))
-    chosen = se.thin(x, score, m, kernel, backend=options.backend, progress=options.progress)
+    kernel, m = kernel_for(kernel, x, score, options.backend), options.points or min(100, len(x))
+    chosen = Pairs(x, score, kernel, options.backend, options.progress).thin(m)
+    if isinstance(kernel, se.Whitened) and not (options.whiten or options.json):  # stdout holds only the rows
+        print(f"stein-ext: the sample is badly scaled, so the kernel is {kernel}", file=sys.stderr)
     # Counted as in the files, with the burn-in.
     indices = (chosen + (chosen // draws.x.shape[1] + 1) * options.burn_in).tolist()
 
@@ -94,13 +104,19 @@ def _read(options: argparse.Namespace) -> Draws:
     return draws._replace(x=x, score=score)
 
 
-def _kernel(x: Tensor, options: argparse.Namespace) -> se.Kernel:
+def _kernel(x: Tensor, options: argparse.Namespace) -> se.Kernel | None:
+    """None leaves the choice to the analysis."""
+    if options.whiten is None and not (options.kernel or options.bandwidth or options.preconditioner):
+        return None
     metric = None
     if options.preconditioner:
+        if options.whiten:
+            raise ValueError("--whiten already measures distances in the sample's spread: leave out --preconditioner")
         if len(x) < 2:
             raise ValueError("--preconditioner needs at least 2 points")
         metric = x.double().var(0) if options.preconditioner == "variance" else x.double().T.cov().view(x.shape[1], -1)
-    return KERNELS[options.kernel](options.bandwidth, preconditioner=metric)
+    kernel = KERNELS[options.kernel or "imq"](options.bandwidth or "median", preconditioner=metric)
+    return se.Whitened(kernel) if options.whiten else kernel
 
 
 def _as_file(points: np.ndarray, names: tuple[str, ...] | None, suffix: str) -> bytes:
@@ -120,16 +136,18 @@ def run(options: argparse.Namespace) -> int:
     messages: list[str] = []
 
     def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-        messages.append(str(message).replace('ksd_test with bootstrap="markov"', "--bootstrap markov"))
+        messages.append(functools.reduce(lambda text, pair: text.replace(*pair), _AS_FLAGS.items(), str(message)))
         print(f"stein-ext: warning: {messages[-1]}", file=sys.stderr)
 
     with warnings.catch_warnings():
         warnings.simplefilter("always", se.AutocorrelationWarning)
+        warnings.simplefilter("always", se.ScalingWarning)
         warnings.showwarning = show_warning
         draws = _read(options)
         report = options.analysis(draws, _kernel(draws.x.flatten(0, 1), options), options)
     chains, n, d = draws.x.shape
-    common = {"n": chains * n, "d": d, "chains": chains, "kernel": options.kernel, "bandwidth": report.kernel.bandwidth}
+    common = {"n": chains * n, "d": d, "chains": chains, "kernel": options.kernel or "imq"}
+    common |= {"bandwidth": report.kernel.bandwidth, "whitened": isinstance(report.kernel, se.Whitened)}
     print(json.dumps(report.fields | common | {"warnings": messages}) if options.json else report.text)
     if options.out:
         write_whole(options.out, _as_file(report.points.cpu().numpy(), draws.names, options.out.suffix))

@@ -48,9 +48,14 @@ def _add_analysis(commands: argparse._SubParsersAction, name: str, summary: str,
     add("--header", action=argparse.BooleanOptionalAction, help="whether the first row names the columns")
     add("--index", action=argparse.BooleanOptionalAction, help="whether the first column names the rows")
     add = command.add_argument_group("computation").add_argument
-    add("--kernel", type=str.lower, choices=analyses.KERNELS, default="imq", help="(default imq)")
-    add("--bandwidth", type=values.bandwidth, default="median", metavar="H", help="a number, or median (the default)")
+    add("--kernel", type=str.lower, choices=analyses.KERNELS, help="(default imq)")
+    add("--bandwidth", type=values.bandwidth, metavar="H", help="a number, or median (the default)")
     add("--preconditioner", choices=["variance", "covariance"], help="measure distances in the sample's own spread")
+    add(
+        "--whiten",
+        action=argparse.BooleanOptionalAction,
+        help="work in the sample's own units (default: in test and thin, if it is badly scaled and no kernel is named)",
+    )
     add("--dtype", choices=["float32", "float64"], help="float32 is twice as fast (default: the file's)")
     add("--device", type=values.device, default="cpu", help="cpu (the default), cuda or cuda:N")
     add("--backend", choices=["auto", "native", "torch"], default="auto", help="(default auto)")

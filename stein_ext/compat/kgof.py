@@ -41,9 +41,13 @@ def _as_kernel(k: Any) -> Kernel:
         return k
     if hasattr(k, "sigma2"):
         return RBF(math.sqrt(as_positive(k.sigma2, "k.sigma2")))
+    if hasattr(k, "sigma2s"):
+        return RBF(1.0, preconditioner=np.ravel(k.sigma2s))
     if hasattr(k, "b") and hasattr(k, "c"):
         return IMQ(1.0, c=k.c, beta=k.b)
-    raise TypeError(f"k must be like kgof's KGauss or KIMQ, with sigma2 or with b and c, not {type(k).__name__}")
+    raise TypeError(
+        f"k must be like kgof's KDiagGauss, KGauss or KIMQ, with sigma2s, sigma2 or b and c, not {type(k).__name__}"
+    )
 
 
 class KernelSteinTest:

@@ -1,7 +1,7 @@
 """Stands in for `ksddescent`'s `ksdd_gradient`, `ksdd_lbfgs` and `svgd`.
 
-`bw` is the Gaussian kernel's variance, and g in the IMQ kernel (1 + g |x - y|²)^-beta. With `store`,
-each returns the final positions, the iterates, and the seconds at which each was reached.
+`bw` is the Gaussian kernel's variance, and g in the IMQ kernel (1 + g |x - y|²)^-beta. The linear kernel is xᵀy.
+With `store`, each returns the final positions, the iterates, and the seconds at which each was reached.
 """
 
 import math
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from stein_ext._util.inputs import as_count, as_points, as_positive, check_choice
 from stein_ext.discrepancies import witness
-from stein_ext.kernels import IMQ, RBF, Kernel
+from stein_ext.kernels import IMQ, RBF, Kernel, Linear
 from stein_ext.particles import loss_and_gradient, minimise
 
 Score = Callable[[Any], Any]
@@ -40,7 +40,9 @@ class _History:
 
 
 def _kernel(name: str, bw: float, beta: float) -> Kernel:
-    check_choice(name, "kernel", ("gaussian", "imq"))
+    check_choice(name, "kernel", ("gaussian", "imq", "linear"))
+    if name == "linear":
+        return Linear(1.0, c=0.0, centre=0.0)
     length = math.sqrt(as_positive(bw, "bw"))
     return RBF(length) if name == "gaussian" else IMQ(1 / length, beta=-as_positive(beta, "beta"))
 

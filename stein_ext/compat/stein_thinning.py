@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stein_ext import selection
+from stein_ext._pairs import Pairs
 from stein_ext._util.checks import check_finite
 from stein_ext._util.inputs import BackendName, as_companion, as_count, as_points, as_positive
 from stein_ext.kernels import IMQ, median_bandwidth
@@ -56,4 +56,4 @@ def thin(
         scale = columns.sub_(columns.mean(1, keepdim=True)).abs_().mean(1)
         x, scores = x / scale, scores * scale
     kernel, m = _kernel(x, preconditioner, backend), as_count(n_points, "n_points")
-    return selection.thin(x, scores, m, kernel, backend=backend, progress=progress).cpu().numpy().astype(np.uint32)
+    return Pairs.of(x, scores, kernel, backend, progress).thin(m).cpu().numpy().astype(np.uint32)

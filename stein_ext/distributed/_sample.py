@@ -10,11 +10,14 @@ from torch import Tensor
 
 from stein_ext._util.checks import check_weights
 from stein_ext._util.inputs import BackendName, as_companion, as_points, as_real_tensor
+from stein_ext._util.spacing import evenly_spaced, reference_rows
 from stein_ext._util.windows import TRIANGLE, Window
 from stein_ext.distributed import _blocks
 from stein_ext.distributed._shards import Ranks, Shards
 from stein_ext.gof._preamble import as_chains, finite_scores
-from stein_ext.kernels import MEDIAN_POINTS, as_kernel
+from stein_ext.kernels import MEDIAN_POINTS, Kernel, Whitened, as_kernel
+from stein_ext.kernels.base import Reference
+from stein_ext.kernels.default import choose_kernel, resolve_kernel
 
 Facts = dict[str, Any]  # what all the ranks must agree on
 
@@ -33,10 +36,15 @@ class SharedSample:
         check_options: Callable[[], Facts],
         group: Any,
         backend: BackendName,
+        *,
+        is_test: bool = False,
         chains: bool = False,
     ) -> None:
         self.ranks, self._backend = Ranks(group), backend
-        reports = self.ranks.gather(lambda: self._check(*given, chains, _kernel_facts(kernel) | check_options()))
+        named = {"whether a kernel is named": kernel is not None} if is_test else {}
+        reports = self.ranks.gather(
+            lambda: self._check(*given, chains, _kernel_facts(kernel) | named | check_options())
+        )
         sizes, self.facts = [size for size, _ in reports], _agreed([facts for _, facts in reports])
         if not any(sizes):
             raise ValueError("x is empty on every rank")
@@ -45,13 +53,29 @@ class SharedSample:
             self.weights = self.x.new_empty(0, dtype=torch.float64) if self.facts["whether there are weights"] else None
         arrays = [self.x, self.scores] if self.weights is None else [self.x, self.scores, self.weights]
         self.shards = Shards(self.ranks, arrays, sizes)
-        self.n, self.kernel = self.shards.n, as_kernel(kernel)
-        if isinstance(self.kernel.bandwidth, str):
-            picks, rows = np.linspace(0, self.n - 1, min(self.n, MEDIAN_POINTS)).astype(np.int64), self.shards.rows
-            points = self.everywhere(self.x[picks[(picks >= rows.start) & (picks < rows.stop)] - rows.start])
-            self.kernel = self.kernel.with_bandwidth(
-                self.ranks.gather(lambda: self.kernel.resolved(points, backend=backend).bandwidth)[0]
-            )
+        self.n = self.shards.n
+        self.kernel = self._resolved(kernel, is_test)
+
+    def _resolved(self, given: Any, is_test: bool) -> Kernel:
+        """Each rank resolves the kernel on the same rows, since one that holds a user's function may not pickle."""
+        kernel, (n, d) = as_kernel(given), (self.n, self.x.shape[1])
+        if not (is_test or kernel._is_open()):
+            return kernel
+        estimates = is_test or any(isinstance(each, Whitened) for each in kernel._tree())
+        picks, rows = reference_rows(n, d) if estimates else evenly_spaced(n, MEDIAN_POINTS), self.shards.rows
+        own = picks[(picks >= rows.start) & (picks < rows.stop)] - rows.start
+        mean = self.everywhere(self.x.sum(0, True, dtype=torch.float64)).sum(0, True) / n
+        reference = Reference(self.everywhere(self.x[own]), self.x.dtype, self._backend, mean)
+        scores, resolved = self.everywhere(self.scores[own]) if is_test else None, []
+
+        def resolve() -> None:
+            if scores is None:
+                resolved.append(kernel._resolved(reference))
+            else:
+                resolved.append(resolve_kernel(choose_kernel(given, reference, scores), reference))
+
+        self.ranks.gather(resolve)
+        return resolved[0]
 
     def _check(self, x: Any, score: Any, weights: Any, chains: bool, facts: Facts) -> tuple[int, Facts]:
         self.x, self.weights = as_real_tensor(x, "x").detach(), None
@@ -95,14 +119,19 @@ class SharedSample:
         return torch.as_tensor(sum(self.ranks.gather(own_sum)), device=self.x.device)
 
 
-def _kernel_facts(kernel: Any) -> Facts:
-    kernel = as_kernel(kernel)
-    bandwidth, metric = kernel.bandwidth, kernel.preconditioner
+def _kernel_facts(given: Any) -> Facts:
+    def listed(value: Any) -> Any:
+        return value.tolist() if isinstance(value, Tensor) else value
+
+    kernel, checksum = as_kernel(given), hashlib.sha256()
+    for each in kernel._tree():
+        for name, value in vars(each).items():
+            if isinstance(value, Tensor) and name != "bandwidth":
+                checksum.update(value.detach().cpu().numpy().tobytes())
     return {
         "the kernel": repr(kernel.with_bandwidth("median")),
-        "the bandwidth": bandwidth.tolist() if isinstance(bandwidth, Tensor) else bandwidth,
-        "the preconditioner's checksum": metric is not None
-        and hashlib.sha256(metric.detach().cpu().numpy().tobytes()).hexdigest()[:16],
+        "the bandwidth": [listed(each.bandwidth) for each in kernel._tree() if not each._inner()],
+        "the checksum of the kernel's arrays": checksum.hexdigest()[:16],
     }
 
 

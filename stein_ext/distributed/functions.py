@@ -115,7 +115,9 @@ def ksd_test(
         check_generator(generator)
         return {"the bootstrap": Bootstrap(bootstrap, n_resamples, alpha, flip_probability)}
 
-    sample = SharedSample((x, score, None), kernel, check_options, group, backend, bootstrap == "markov")
+    sample = SharedSample(
+        (x, score, None), kernel, check_options, group, backend, is_test=True, chains=bootstrap == "markov"
+    )
     test, n, device = sample.facts["the bootstrap"], sample.n, sample.x.device
     chain_length = sample.facts.get("the length of the chains") or n
     check_size(chain_length)

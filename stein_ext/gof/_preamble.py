@@ -7,7 +7,9 @@ from torch import Tensor
 from stein_ext._util.checks import check_finite
 from stein_ext._util.inputs import BackendName, as_level, as_points, check_generator, check_run_options
 from stein_ext.gof._resampling.autocorrelation import warn_if_autocorrelated
-from stein_ext.kernels import Kernel, as_kernel
+from stein_ext.kernels import Kernel
+from stein_ext.kernels.base import Reference
+from stein_ext.kernels.default import choose_kernel, resolve_kernel
 from stein_ext.models import is_model, scores_at
 
 
@@ -24,9 +26,13 @@ class Given(NamedTuple):
     def n(self) -> int:
         return len(self.x)
 
+    @property
+    def reference(self) -> Reference:
+        return Reference(self.x, self.x.dtype, self.backend)
+
     def kernel(self, kernel: Any) -> Kernel:
-        """The user's kernel, resolved on the sample."""
-        return as_kernel(kernel).resolved(self.x, backend=self.backend)
+        """The user's kernel or the default, resolved on the sample."""
+        return resolve_kernel(choose_kernel(kernel, self.reference, self.scores), self.reference)
 
     def columns(self) -> tuple[Tensor, ...]:
         """Each coordinate, as (chains, chain_length)."""
@@ -49,9 +55,7 @@ def take_input(
     check_generator(generator)
     alpha = as_level(alpha)
     if not chains and getattr(x, "ndim", 0) == 3:
-        raise ValueError(
-            f"x must have shape (n, d), not {tuple(x.shape)}; chains need ksd_test with bootstrap='markov'"
-        )
+        raise ValueError(f"x must have shape (n, d), not {tuple(x.shape)}; chains need bootstrap='markov', in ksd_test")
     points, scores = as_chains(x if chains else as_points(x), score, backend)
     check_size(points.shape[1], least)
     if not chains:

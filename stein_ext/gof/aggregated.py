@@ -13,7 +13,7 @@ from stein_ext.gof._preamble import take_input
 from stein_ext.gof._resampling.bootstrap import Bootstrap
 from stein_ext.gof.results import AggregatedResult, ResampledResult
 from stein_ext.kernels import Kernel
-from stein_ext.kernels.bandwidth import bandwidths_for
+from stein_ext.kernels.base import widened
 
 # Any narrower, and in few dimensions the closest pairs decide, which makes the bootstrap conservative.
 _BANDWIDTH_FACTORS = [16 ** (power / 9 - 1) for power in range(10)]
@@ -42,12 +42,12 @@ def aggregated_ksd_test(
     x, n, kernel = given.x, given.n, given.kernel(kernel)
     test.check_fits(n, x.device)
     if bandwidths is None:
-        middle = bandwidths_for(kernel.bandwidth, None, x, backend).item()
-        bandwidths = [middle * factor for factor in _BANDWIDTH_FACTORS]
-    bandwidths = as_real_tensor(bandwidths, "bandwidths")
-    if bandwidths.ndim != 1 or len(bandwidths) == 0:
-        raise ValueError(f"bandwidths must be a non-empty list of numbers, but has shape {tuple(bandwidths.shape)}")
-    kernels = [kernel.with_bandwidth(bandwidth) for bandwidth in bandwidths.tolist()]
+        kernels = [widened(kernel, factor, x) for factor in _BANDWIDTH_FACTORS]
+    else:
+        bandwidths = as_real_tensor(bandwidths, "bandwidths")
+        if bandwidths.ndim != 1 or len(bandwidths) == 0:
+            raise ValueError(f"bandwidths must be a non-empty list of numbers, but has shape {tuple(bandwidths.shape)}")
+        kernels = [kernel.with_bandwidth(bandwidth) for bandwidth in bandwidths.tolist()]
     signs = test.multipliers(_random.draw_seed(generator), range(n), n, n, x.device)
     rows = []
     with Progress("aggregated test", progress, len(kernels)) as bar:

@@ -17,7 +17,7 @@ from stein_ext.discrepancies import points_like
 from stein_ext.gof._preamble import take_input
 from stein_ext.gof.results import FSSDResult
 from stein_ext.kernels import Kernel, as_kernel
-from stein_ext.kernels.bandwidth import bandwidths_for
+from stein_ext.kernels.base import follows_the_median, widened
 
 _FEWEST_POINTS = 10
 _VALUES_AT_ONCE = 2**19
@@ -49,12 +49,12 @@ def fssd_test(
     the default for drawn ones, they and a `"median"` bandwidth are tuned for power on `train_fraction` of
     the rows, which the test then leaves out. The result's `locations` show where the model is wrong.
     """
-    draws, kernel = as_count(n_resamples, "n_resamples"), as_kernel(kernel)
+    draws = as_count(n_resamples, "n_resamples")
     given = take_input(
         x, score, alpha=alpha, backend=backend, generator=generator, progress=progress, least=_FEWEST_POINTS
     )
     x, scores = given.x, given.scores
-    (n, d), tune_bandwidth = x.shape, isinstance(kernel.bandwidth, str)
+    (n, d), tune_bandwidth = x.shape, follows_the_median(as_kernel(kernel))
     drawn = not isinstance(locations, list | tuple) and getattr(locations, "ndim", 0) == 0
     count = as_count(locations, "locations") if drawn else len(locations)
     check_fits(8 * (4 * d * count * min(n, d * count) + draws), x.device, f"{count:,} locations in {d:,} dimensions")
@@ -64,10 +64,8 @@ def fssd_test(
         if drawn if optimise is None else optimise:
             held_out = _training_size(n, train_fraction, d * count)
             training, test = _random.permutation(n, x, generator).tensor_split([held_out])
-            at, factor = _optimised(
-                x[training].double(), scores[training].double(), at, kernel, tune_bandwidth, backend
-            )
-            kernel = kernel.with_bandwidth(factor * bandwidths_for(kernel.bandwidth, None, x, backend).item())
+            at, factor = _optimised(x[training], scores[training], at, kernel, tune_bandwidth, backend)
+            kernel = widened(kernel, factor, x)
             x, scores, at = x[test], scores[test], at.to(x.dtype)
             bar.advance(held_out)
         parts, eigenvalues = _summarise(x, scores, at, kernel, backend, bar)
@@ -117,25 +115,26 @@ def _optimised(
     x: Tensor, scores: Tensor, start: Tensor, kernel: Kernel, tune_bandwidth: bool, backend: BackendName
 ) -> tuple[Tensor, float]:
     """The locations and the bandwidth's factor that raise FSSD² over its standard deviation."""
-    start, n, spread = start.double(), len(x), x.std(0)
-    bandwidth = bandwidths_for(kernel.bandwidth, None, x, backend)
+    start, n, moves = start.double(), len(x), Pairs(x, scores, kernel, backend, wide=True).moves
     shift = torch.zeros_like(start, requires_grad=True)
     log_factor = start.new_full((), math.log(_FIRST_FACTOR) if tune_bandwidth else 0, requires_grad=True)
-    optimiser = torch.optim.Adam([shift, log_factor] if tune_bandwidth else [shift], _RATE, maximize=True)
+    tuned = [shift, log_factor] if tune_bandwidth else [shift]
+    optimiser = torch.optim.Adam(tuned, _RATE, maximize=True)
     for step in range(_STEPS):
         optimiser.param_groups[0]["lr"] = _RATE * min(1, 3 * (_STEPS - step) / _STEPS)
         with torch.enable_grad():
-            pairs = Pairs(x, scores, kernel.with_bandwidth(bandwidth.to(x) * log_factor.exp()), backend)
-            tau = _features(pairs, start + spread * shift).flatten(1)
+            pairs = Pairs(x, scores, widened(kernel, log_factor.exp(), x), backend, wide=True)
+            tau = _features(pairs, start + moves(shift)).flatten(1)
             mean, size = tau.mean(0), tau.square().sum() / n
             # The second term keeps the ratio finite under the model, where the first vanishes.
             variance = 4 * (tau @ mean).var() + 1e-3 * size**2 / n
             optimiser.zero_grad()
-            ((n * mean @ mean - size) / (n - 1) / variance.sqrt()).backward()
-        if not all(is_finite(value.grad) for value in (shift, log_factor) if value.grad is not None):
+            # Only these, since the kernel may have parameters of the user's.
+            ((n * mean @ mean - size) / (n - 1) / variance.sqrt()).backward(inputs=tuned)
+        if not all(is_finite(value.grad) for value in tuned if value.grad is not None):
             break  # the kernel reaches no point
         optimiser.step()
-    return start + spread * shift, math.exp(log_factor.item())
+    return start + moves(shift), math.exp(log_factor.item())
 
 
 def _summarise(

@@ -36,6 +36,8 @@ def ksd_test(
     `bootstrap="markov"` is for MCMC output, as `(n, d)` or `(chains, n, d)`. Its signs change from one
     row to the next with `flip_probability`, which by default follows from the chains' autocorrelation.
 
+    The default kernel is `IMQ()`, which is whitened if the sample is badly scaled; the result shows which.
+
     >>> x = torch.randn(500, 2, generator=torch.Generator().manual_seed(0))
     >>> ksd_test(x, lambda x: 1 - x).reject
     True

@@ -47,7 +47,7 @@ def nystrom_ksd_test(
     z, z_scores = x[chosen], scores[chosen]
     seed, sums = _random.draw_seed(generator), x.new_zeros(m, 1 + draws, dtype=torch.float64)
     with torch.no_grad(), Progress("Nyström test", progress, n) as bar:
-        whitener = _whitener(Pairs(z.double(), z_scores.double(), kernel, backend).gram(), x.dtype)
+        whitener = _whitener(Pairs(z, z_scores, kernel, backend, wide=True).gram(), x.dtype)
         pairs = Pairs(z, z_scores, kernel, backend)
         same_signs = torch.ones(1 + draws, dtype=torch.bool, device=x.device)
         for rows in cut(n, step):

@@ -1,7 +1,12 @@
-"""The base kernels."""
+"""The base kernels, and the ways to whiten, tilt and combine them."""
 
-from stein_ext.kernels.bandwidth import MEDIAN_POINTS, Bandwidth, median_bandwidth
-from stein_ext.kernels.radial import IMQ, RBF, Kernel, Matern52, as_kernel, kernel_arguments
+from stein_ext._util.spacing import MEDIAN_POINTS
+from stein_ext.kernels.bandwidth import Bandwidth, median_bandwidth
+from stein_ext.kernels.base import Kernel, Multiple, Sum
+from stein_ext.kernels.linear import Linear
+from stein_ext.kernels.radial import IMQ, RBF, Matern52, Radial, as_kernel, kernel_arguments
+from stein_ext.kernels.tilted import Tilted
+from stein_ext.kernels.whitened import Whitened
 
 __all__ = [
     "IMQ",
@@ -9,7 +14,13 @@ __all__ = [
     "RBF",
     "Bandwidth",
     "Kernel",
+    "Linear",
     "Matern52",
+    "Multiple",
+    "Radial",
+    "Sum",
+    "Tilted",
+    "Whitened",
     "as_kernel",
     "kernel_arguments",
     "median_bandwidth",

@@ -16,9 +16,9 @@ from stein_ext._util.inputs import (
     as_real_tensor,
     check_run_options,
 )
+from stein_ext._util.spacing import MEDIAN_POINTS
 
 Bandwidth = float | Tensor | Literal["median"]
-MEDIAN_POINTS = 1000
 
 
 def median_bandwidth(

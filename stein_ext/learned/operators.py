@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from stein_ext._util import random as _random
+from stein_ext._util.autograd import with_autograd
 from stein_ext._util.inputs import BackendName, as_number, as_points, check_choice, check_generator, check_run_options
 from stein_ext.learned.critics import Critic
-from stein_ext.models import scores_at, with_autograd
+from stein_ext.models import scores_at
 
 Trace = Literal["exact", "hutchinson"]
 Field = Callable[[Tensor], Tensor]

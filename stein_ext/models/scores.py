@@ -1,17 +1,16 @@
 """The forms in which a model's score may be given."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
+from stein_ext._util.autograd import with_autograd
 from stein_ext._util.inputs import BackendName, as_companion, as_real_tensor
 from stein_ext._util.warn import warn
 from stein_ext.models.rbm import GaussBernRBM
-
-_Result = TypeVar("_Result")
 
 
 def score_from_log_prob(fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
@@ -44,15 +43,6 @@ def score_from_log_prob(fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Te
 def _gradient(total: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     # torch.func keeps a graph only if x or the model's parameters need one.
     return with_autograd(torch.func.grad(total), x)
-
-
-def with_autograd(function: Callable[[Tensor], _Result], x: Tensor) -> _Result:
-    """Calls a function that differentiates with torch.func, which inference mode would defeat."""
-    if torch.compiler.is_compiling() or not (torch.is_inference_mode_enabled() or x.is_inference()):
-        return function(x)
-    keep_graph = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.set_grad_enabled(keep_graph):
-        return function(x.clone())
 
 
 def _is_unbounded(support: Any) -> bool:

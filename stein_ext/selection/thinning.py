@@ -5,8 +5,11 @@ from typing import Any
 from torch import Tensor
 
 from stein_ext._pairs import Pairs
-from stein_ext._util.inputs import BackendName, as_count
+from stein_ext._util.checks import is_concrete
+from stein_ext._util.inputs import BackendName, as_count, as_points, check_run_options
 from stein_ext.kernels import Kernel
+from stein_ext.kernels.default import kernel_for
+from stein_ext.models import scores_at
 
 
 def thin(
@@ -21,9 +24,14 @@ def thin(
     """Greedy Stein thinning: `m` row indices, each lowering the KSD of those chosen as far as one can.
 
     It takes O(nm) time. A row may be chosen again, and a tie goes to the first index.
+    The default kernel is `IMQ()`, which is whitened if the sample is badly scaled.
 
     >>> thin([-3.0, -1.0, 0.0, 1.0], lambda x: -x, 3, IMQ(1.0))
     tensor([2, 1, 3])
     """
-    m = as_count(m, "m")
-    return Pairs.of(x, score, kernel, backend, progress).thin(m)
+    check_run_options(backend, progress)
+    x, m = as_points(x), as_count(m, "m")
+    x, scores = x.detach(), scores_at(x, score, backend).detach()
+    if is_concrete(x) and is_concrete(scores):  # under torch.compile or vmap, the default is plain IMQ
+        kernel = kernel_for(kernel, x, scores, backend)
+    return Pairs(x, scores, kernel, backend, progress).thin(m)

@@ -9,7 +9,8 @@ from stein_ext._pairs import Pairs
 from stein_ext._util.inputs import BackendName, as_count, as_points, as_positive, check_run_options
 from stein_ext._util.progress import Progress
 from stein_ext._util.warn import warn
-from stein_ext.kernels import Kernel, as_kernel
+from stein_ext.kernels import Kernel
+from stein_ext.kernels.default import kernel_for
 from stein_ext.models import scores_at
 from stein_ext.selection import _simplex
 
@@ -38,10 +39,10 @@ def stein_weights(
     n, by_default = len(given), tolerance is None
     tolerance = 0.01 if tolerance is None else as_positive(tolerance, "tolerance")
     aim = 1e-8 if by_default and n <= 1000 else tolerance
-    scores = scores_at(given, score, backend).detach().double()
-    kernel, x = as_kernel(kernel).resolved(given, backend=backend), given.detach().double()
+    scores = scores_at(given, score, backend).detach()
+    kernel, x = kernel_for(kernel, given, scores, backend), given.detach()
     with torch.no_grad(), Progress("Stein weights", progress, max_steps) as bar:
-        pairs = Pairs(x, scores, kernel, backend)
+        pairs = Pairs(x, scores, kernel, backend, wide=True)
         landmarks = torch.linspace(0, n - 1, min(n, _LANDMARKS), dtype=torch.float64, device=x.device).round().long()
         columns = pairs.gram((x[landmarks], scores[landmarks]))
         weights, excess = _simplex.minimise(

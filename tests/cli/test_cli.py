@@ -102,6 +102,7 @@ def test_the_exit_code_follows_the_verdict_on_request(run, capsys):
         ("ksd run.npz --device nowhere", "cannot use 'nowhere'"),
         ("ksd run.npz --burn-in 200", "leaves none"),
         ("ksd run.npz --plot no/folder.png", "no folder"),
+        ("test run.npz --whiten --preconditioner variance", "leave out --preconditioner"),
         ("test run.npz --alpha 2", "alpha"),
         ("test run.npz --method fssd --bootstrap markov", "belong to --method ksd"),
         ("thin x.csv --scores score.npy --out x.csv", "would be overwritten"),
@@ -111,3 +112,22 @@ def test_bad_use(run, capsys, line, message):
     with pytest.raises(SystemExit, match="2"):
         run(line)
     assert message in capsys.readouterr().err
+
+
+def test_a_badly_scaled_file_is_whitened_unless_a_kernel_is_named(run, capsys):
+    path = STAN / "unequal_units.csv"
+    assert len(set(run("thin -m 20", path)["indices"])) >= 15
+    for command in "test", "thin":
+        for flags, whitened in (
+            ("", True),
+            ("--no-whiten", False),
+            ("--kernel imq", False),
+            ("--kernel rbf --whiten", True),
+        ):
+            got = run(f"{command} {flags}", path)
+            assert (got["whitened"], ["--whiten" in each for each in got["warnings"]]) == (whitened, [True][whitened:])
+    x, score, *_ = se.read_stan(path)
+    assert run("ksd", path)["ksd"] == se.ksd(x[0], score[0]).item()
+    assert run("ksd --whiten", path)["ksd"] == se.ksd(x[0], score[0], se.Whitened()).item()
+    assert cli.main(["thin", str(path)]) == 0
+    assert "the kernel is Whitened(" in capsys.readouterr().err

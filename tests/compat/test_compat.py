@@ -4,6 +4,7 @@ import inspect
 from types import SimpleNamespace
 
 import numpy as np
+import oracle
 import pytest
 import torch
 from cases import CHAINS, assert_matches, read, recorded
@@ -99,6 +100,24 @@ def test_ksddescent_clamps():
     assert x.abs().max() == 1
 
 
+def test_ksddescents_linear_kernel_matches_two_moments():
+    """The package's own pairs each score with the other point, so its loss is not a Stein discrepancy."""
+    x = se.compat.ksddescent.ksdd_lbfgs(torch.randn(30, 2), lambda x: -x / 4, "linear")
+    torch.testing.assert_close(x.T @ x / 30, 4 * torch.eye(2), rtol=0, atol=1e-3)
+    start = torch.randn(9, 2, dtype=torch.float64, requires_grad=True)
+    gradient = torch.autograd.grad((torch.eye(2) - start.T @ start / 9).square().sum(), start)[0]
+    moved = se.compat.ksddescent.ksdd_gradient(start, torch.neg, 0.1, "linear", max_iter=0)
+    torch.testing.assert_close(moved, start - 0.1 * gradient)
+
+
+def test_kgofs_diagonal_gaussian_kernel():
+    (x, s), variances = oracle.sample(30, 3), np.array([0.5, 2.0, 9.0])
+    density, kernel = SimpleNamespace(grad_log=lambda _: s.numpy()), SimpleNamespace(sigma2s=variances)
+    result = se.compat.kgof.KernelSteinTest(density, kernel).perform_test(SimpleNamespace(data=x.numpy))
+    expected = oracle.gram(se.RBF(1.0, preconditioner=variances), x, s).sum().item() / 30
+    assert result["test_stat"] == pytest.approx(expected, rel=1e-10)
+
+
 def import_pyro():
     if not hasattr(torch.jit, "script"):
         pytest.skip("Pyro needs torch.jit.script, which this torch no longer has")
@@ -143,8 +162,8 @@ def test_what_is_not_supported_is_refused_by_name():
         se.compat.pyro.SVGD(print, pyro.infer.RBFSteinKernel(), pyro.optim.SGD({"lr": 1}), 9, 0)
     with pytest.raises(ValueError, match="IMQSteinKernel"):
         se.compat.pyro.SVGD(print, pyro.infer.IMQSteinKernel(), pyro.optim.SGD({"lr": 1}), 9, 0, "multivariate")
-    with pytest.raises(ValueError, match="linear"):
-        se.compat.ksddescent.ksdd_lbfgs(x, torch.neg, "linear")
+    with pytest.raises(ValueError, match="cubic"):
+        se.compat.ksddescent.ksdd_lbfgs(x, torch.neg, "cubic")
     with pytest.raises(TypeError, match="KGauss or KIMQ"):
         se.compat.kgof.KernelSteinTest(None, SimpleNamespace(degree=3))
     with pytest.raises(ValueError, match="'sclmed'"):

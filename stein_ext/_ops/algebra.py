@@ -1,0 +1,81 @@
+"""Float64 linear algebra whose bits, on the native CPU kernels, depend on neither the threads nor a row's place."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stein_ext._backends import select
+from stein_ext._ops.library import Gradients, define
+from stein_ext._util.checks import check_tensor
+
+_SMALL = 32  # LAPACK uses one thread up to here
+
+
+def _product_gradients(wanted: set[str], upstream: Tensor, a: Tensor, b: Tensor, backend: str) -> Gradients:
+    gradients = {"a": product(upstream, b.mT, backend)} if "a" in wanted else {}
+    return gradients | ({"b": product(a.mT, upstream, backend)} if "b" in wanted else {})
+
+
+@define(
+    "_product(Tensor a, Tensor b, str backend='auto')",
+    fake=lambda a, b, _: a.new_empty(*a.shape[:2], b.shape[2]),
+    backward=_product_gradients,
+)
+def product(a: Tensor, b: Tensor, backend: str) -> Tensor:
+    """(batch, n, m), from (batch, n, depth) and (batch, depth, m)."""
+    check_tensor(a, "a", ("batch", "n", "depth"))
+    check_tensor(b, "b", (len(a), a.shape[2], "m"), a)
+    if a.dtype != torch.float64:
+        raise TypeError(f"a must have the dtype float64, not {a.dtype}")
+    return select(backend, a.device).product(a, b)
+
+
+def factors(matrix: np.ndarray, times: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """L and L⁻¹, where matrix = LLᵀ. It has a unit diagonal, or is a Schur complement of such a one."""
+    if len(matrix) <= _SMALL:
+        root = np.linalg.cholesky(matrix)
+        return root, np.tril(np.linalg.inv(root))
+    half, root, inverse = len(matrix) // 2, np.zeros(matrix.shape), np.zeros(matrix.shape)
+    first, second = np.s_[:half, :half], np.s_[half:, half:]
+    root[first], inverse[first] = factors(matrix[first], times)
+    root[half:, :half] = corner = times(matrix[half:, :half], inverse[first].T)
+    root[second], inverse[second] = factors(matrix[second] - times(corner, corner.T), times)
+    inverse[half:, :half] = -times(inverse[second], times(corner, inverse[first]))
+    return root, inverse
+
+
+def host_product(backend: str) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+    """`product` for two NumPy matrices."""
+    kernels = select(backend, torch.device("cpu"))
+    return lambda a, b: kernels.product(torch.from_numpy(a)[None], torch.from_numpy(b)[None])[0].numpy()
+
+
+def _cholesky_gradients(wanted: set[str], upstream: Tensor, covariance: Tensor, backend: str) -> Gradients:
+    root, inverse = cholesky(covariance, backend).unbind(1)
+    lower = (root.mT @ (upstream[:, 0] - inverse.mT @ upstream[:, 1] @ inverse.mT)).tril()
+    return {"covariance": inverse.mT @ (lower + lower.tril(-1).mT) @ inverse / 2}
+
+
+@define(
+    "_cholesky(Tensor covariance, str backend='auto')",
+    fake=lambda covariance, _: covariance.new_empty(len(covariance), 2, *covariance.shape[1:]),
+    backward=_cholesky_gradients,
+)
+def cholesky(covariance: Tensor, backend: str) -> Tensor:
+    """(batch, 2, d, d): L and L⁻¹, where covariance = LLᵀ."""
+    times, results = host_product(backend), []
+    for matrix in covariance.detach().cpu().numpy():
+        spread = np.sqrt(np.diagonal(matrix))
+        correlations = matrix / spread / spread[:, None]
+        if np.abs(correlations - correlations.T).max() > 1e-5:
+            raise ValueError("covariance must be symmetric positive definite, but is not symmetric")
+        try:
+            root, inverse = factors((correlations + correlations.T) / 2, times)
+        except np.linalg.LinAlgError:
+            root = np.zeros(matrix.shape)
+        if not np.diagonal(root).min() > 1e-7:
+            raise ValueError("covariance must be positive definite, but is singular or has a negative eigenvalue")
+        results.append((root * spread[:, None], inverse / spread))
+    return torch.from_numpy(np.array(results)).to(covariance.device)

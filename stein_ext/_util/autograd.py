@@ -1,0 +1,18 @@
+"""Differentiating a user's function, whatever mode torch is in."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+_Result = TypeVar("_Result")
+
+
+def with_autograd(function: Callable[[Tensor], _Result], x: Tensor) -> _Result:
+    """Calls a function that differentiates with torch.func, which inference mode would defeat."""
+    if torch.compiler.is_compiling() or not (torch.is_inference_mode_enabled() or x.is_inference()):
+        return function(x)
+    keep_graph = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(keep_graph):
+        return function(x.clone())
