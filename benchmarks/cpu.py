@@ -108,10 +108,15 @@ def composites(n: int = 10_000, d: int = 10) -> Iterator[Row]:
         "Tilted(RBF(h))": (se.Tilted(rbf, lambda x: (1 + x.square().sum(1)).rsqrt()), [rbf]),
         "RBF(h) + 2 IMQ(h)": (rbf + 2 * imq, [rbf, imq]),
     }
-    for work, call, repeats in ("ksd", partial(native, x, s), 40), ("ksd_test", partial(se.ksd_test, x, s), 5):
+    for work, call, repeats in ("ksd", partial(native, x, s), 60), ("ksd_test", partial(se.ksd_test, x, s), 5):
         for name, (whole, parts) in cases.items():
             seconds, *each = best_times(*(partial(call, kernel) for kernel in (whole, *parts)), repeats=repeats)
             yield f"{work}, {name}", seconds, seconds / sum(each), "times its parts"
+    root = torch.linalg.cholesky(0.9 + 0.1 * torch.eye(d)) * torch.logspace(-3, 3, d)[:, None]
+    for name, kernel in ("IMQ()", se.IMQ()), ("RBF(h)", rbf):
+        whole = partial(native, x @ root.T, s @ root.inverse(), se.Whitened(kernel))
+        seconds, part = best_times(whole, partial(native, x, s, kernel), repeats=60)
+        yield f"ksd, Whitened({name}), correlated", seconds, seconds / part, "times its parts"
     profiles = {"rbf": lambda r: torch.exp(-r / 2), "imq": lambda r: (1 + r) ** -0.5}
     for size, (kind, profile) in itertools.product((2, 10, 50), profiles.items()):
         x, s, h = sample(n, size)

@@ -2,6 +2,8 @@
 // It includes no torch header, so one build serves every torch version.
 #include <pybind11/pybind11.h>
 
+#include <memory>
+
 #ifdef __linux__
 #include <sys/mman.h>
 #endif
@@ -167,6 +169,33 @@ void bind_structs(py::module_& module) {
   }
 }
 
+// A small CPU job from start to finish, in memory of its own: Python would take longer over the
+// steps than the kernels do.
+void run_at_once(const Backend& backend, Problem problem, Job job, const Context& context) {
+  constexpr Index kAlignment = 64;
+  const bool is_square = problem.owners.x == problem.sources.x &&
+                         problem.owners.score == problem.sources.score &&
+                         problem.owners.n == problem.sources.n;
+  Address* const parts[] = {&problem.centre, &problem.owners.workspace, &problem.sources.workspace,
+                            &job.scratch};
+  const Index sizes[] = {problem.batch * problem.d * Index(sizeof(double)),
+                         backend.workspace_bytes(problem, Side::owners),
+                         is_square ? 0 : backend.workspace_bytes(problem, Side::sources),
+                         backend.scratch_bytes(problem, job, context)};
+  Index bytes = 0;
+  for (Index size : sizes) bytes += size + kAlignment;
+  const std::unique_ptr<char[]> memory(new char[bytes]);
+  Address next = reinterpret_cast<Address>(memory.get());
+  for (int i = 0; i < 4; ++i) {
+    *parts[i] = (next + kAlignment - 1) / kAlignment * kAlignment;
+    next = *parts[i] + sizes[i];
+  }
+  if (is_square) problem.sources.workspace = problem.owners.workspace;
+  backend.prepare(problem, Side::owners, {0, problem.owners.n}, context);
+  if (!is_square) backend.prepare(problem, Side::sources, {0, problem.sources.n}, context);
+  backend.run(problem, job, context);
+}
+
 template <class Result, class... Arguments>
 void bind_call(py::class_<Backend>& type, const char* name,
                Result (*Backend::*call)(Arguments...)) {
@@ -211,6 +240,7 @@ void bind(py::module_& module) {
   bind_call(backend, "prepare", &Backend::prepare);
   bind_call(backend, "scratch_bytes", &Backend::scratch_bytes);
   bind_call(backend, "run", &Backend::run);
+  backend.def("run_at_once", run_at_once, py::call_guard<py::gil_scoped_release>());
   bind_call(backend, "rbm_scratch_bytes", &Backend::rbm_scratch_bytes);
   bind_call(backend, "rbm_score", &Backend::rbm_score);
   bind_call(backend, "distances", &Backend::distances);

@@ -11,7 +11,8 @@ for _ in range(1999):
     proposal = states[-1] + 0.3 * torch.randn(2)
     accepted = torch.rand(()).log() < model.log_prob(proposal) - model.log_prob(states[-1])
     states.append(proposal if accepted else states[-1])
-chain, kernel = torch.stack(states), se.IMQ(1.0)
+chain = torch.stack(states)
+kernel = se.Whitened(se.IMQ(1.0)).resolved(chain)  # one kernel, so that the values compare
 
 chosen = se.thin(chain, model, 40, kernel)
 print(f"KSD of every 50th state:  {se.ksd(chain[::50], model, kernel):.3f}")

@@ -82,9 +82,15 @@ class Launcher:
     def _run(self, problem: Problem, job: Job, progress: Progress) -> None:
         batch, n, m, d = problem.batch, job.owners.n, job.sources.n, job.owners.x.shape[2]
         context = self._context()
-        # Small problems go many to a launch, while their workspace stays small.
         pair_work = self._pair_work(problem, job)
         work = (n + _PADDING) * (m + _PADDING) * pair_work
+        is_small = batch * work < _CPU_THREAD_WORK / 2 and batch * (n + m + _PADDING) * d < _CPU_BATCH_VALUES
+        if is_small and not self._on_gpu and job.columns <= _MOST_COLUMNS and job.window in (None, TRIANGLE):
+            whole = self._job(job, (range(n), range(m)), 0, range(job.columns))
+            self._kernels.run_at_once(self._problem(problem, job, range(batch), None), whole, context)
+            progress.total += 1
+            return progress.advance(1)
+        # Small problems go many to a launch, while their workspace stays small.
         item_values = (max(n, m) + _PADDING) * (d + 4 + self._launch_columns(job) // 8)
         room = (_GPU_BATCH_VALUES if self._on_gpu else _CPU_BATCH_VALUES) // item_values
         blocks = {block: pairs_in(*block, job.window) for block in self._blocks(job, pair_work, context.threads)}
@@ -97,27 +103,12 @@ class Launcher:
 
     def _prepare(self, problem: Problem, job: Job, items: range, context: Any) -> tuple[Any, list[Tensor]]:
         """The native problem for these items, with its workspaces filled, and the tensors that it points into."""
-        module, kernels, metric, first = self._module, self._kernels, problem.metric, items.start
+        module, kernels = self._module, self._kernels
         x, d = problem.rows.x, problem.rows.x.shape[2]
         centre = x.new_empty(len(items), d)
-        dense = metric is not None and metric.precision.ndim == 2
-        profile = "imq_half" if problem.profile == "imq" and problem.beta == -0.5 else problem.profile
-        native = module.Problem(
-            batch=len(items),
-            d=d,
-            is_double=x.dtype == torch.float64,
-            with_features=job.with_features,
-            profile=getattr(module.Profile, profile),
-            beta=problem.beta,
-            gain=problem.gain,
-            stretch=problem.stretch,
-            bandwidth=self._address(problem.bandwidth, first),
-            centre=self._address(centre),
-            metric=getattr(module.Metric, "dense" if dense else "diagonal" if metric else "identity"),
-            precision=self._address(metric.precision) if metric else 0,
-            whitener=self._address(metric.whitener) if metric else 0,
-            owners=self._points(job.owners, first, job.diagonal),
-            sources=self._points(job.sources, first, None),
+        native, dense = (
+            self._problem(problem, job, items, centre),
+            problem.metric and problem.metric.precision.ndim == 2,
         )
         memory, point_work = [centre], d * (d * _PRECONDITIONING_WORK if dense else _PREPARING_WORK)
         step = self._owner_multiple(self._launch_work(context.threads) / (point_work * len(items)))
@@ -135,6 +126,28 @@ class Launcher:
                 kernels.prepare(native, side, self._range(part), context)
         return native, memory
 
+    def _problem(self, problem: Problem, job: Job, items: range, centre: Tensor | None) -> Any:
+        module, metric, first, x = self._module, problem.metric, items.start, problem.rows.x
+        dense = metric is not None and metric.precision.ndim == 2
+        profile = "imq_half" if problem.profile == "imq" and problem.beta == -0.5 else problem.profile
+        return module.Problem(
+            batch=len(items),
+            d=x.shape[2],
+            is_double=x.dtype == torch.float64,
+            with_features=job.with_features,
+            profile=getattr(module.Profile, profile),
+            beta=problem.beta,
+            gain=problem.gain,
+            stretch=problem.stretch,
+            bandwidth=self._address(problem.bandwidth, first),
+            centre=self._address(centre),
+            metric=getattr(module.Metric, "dense" if dense else "diagonal" if metric else "identity"),
+            precision=self._address(metric.precision) if metric else 0,
+            whitener=self._address(metric.whitener) if metric else 0,
+            owners=self._points(job.owners, first, job.diagonal),
+            sources=self._points(job.sources, first, None),
+        )
+
     def _points(self, sample: Sample, first: int, diagonal: Tensor | None) -> Any:
         return self._module.Points(
             n=sample.n,
@@ -149,38 +162,36 @@ class Launcher:
     def _launch_blocks(
         self, native: Any, blocks: dict[Block, int], job: Job, items: range, context: Any, progress: Progress
     ) -> None:
-        module, window = self._module, job.window or TRIANGLE
-        dense = job.consumer == "pullback" and job.operand is not None and job.operand.ndim == 3
-        pull = module.PullOptions(
-            dense=dense,
-            off_diagonal=job.pull.off_diagonal,
-            owner_gradient=job.pull.row_gradient,
-            source_gradient=job.pull.column_gradient,
-        )
-        parts = cut(job.columns, math.ceil(job.columns / math.ceil(job.columns / self._launch_columns(job))))
-        for columns in parts:
-            if job.is_forms:
-                operand = self._address(job.operand, 0, columns.start)
-                out = self._address(job.out, items.start, columns.start)
-            else:
-                corner = (items.start, 0, columns.start) if job.consumer == "matvec" else (items.start,)
-                operand, out = self._address(job.operand, *corner), self._address(job.out, *corner)
-            for (owners, sources), count in blocks.items():
-                launch = module.Job(
-                    consumer=getattr(module.Consumer, job.consumer),
-                    triangle=job.window is not None,
-                    lags=module.Range(window.least_lag, window.most_lag + 1),
-                    pull=pull,
-                    owners=self._range(owners),
-                    sources=self._range(sources),
-                    columns=len(columns),
-                    stride=job.columns,
-                    operand=operand,
-                    out=out,
-                    factor=self._address(job.factor, items.start),
-                )
-                self._launch(native, launch, context)
+        for columns in cut(job.columns, math.ceil(job.columns / math.ceil(job.columns / self._launch_columns(job)))):
+            for block, count in blocks.items():
+                self._launch(native, self._job(job, block, items.start, columns), context)
                 progress.advance(len(items) * count * len(columns))
+
+    def _job(self, job: Job, block: Block, item: int, columns: range) -> Any:
+        module, window, (owners, sources) = self._module, job.window or TRIANGLE, block
+        if job.is_forms:
+            operand, out = self._address(job.operand, 0, columns.start), self._address(job.out, item, columns.start)
+        else:
+            corner = (item, 0, columns.start) if job.consumer == "matvec" else (item,)
+            operand, out = self._address(job.operand, *corner), self._address(job.out, *corner)
+        return module.Job(
+            consumer=getattr(module.Consumer, job.consumer),
+            triangle=job.window is not None,
+            lags=module.Range(window.least_lag, window.most_lag + 1),
+            pull=module.PullOptions(
+                dense=job.consumer == "pullback" and job.operand is not None and job.operand.ndim == 3,
+                off_diagonal=job.pull.off_diagonal,
+                owner_gradient=job.pull.row_gradient,
+                source_gradient=job.pull.column_gradient,
+            ),
+            owners=module.Range(owners.start, owners.stop),
+            sources=module.Range(sources.start, sources.stop),
+            columns=len(columns),
+            stride=job.columns,
+            operand=operand,
+            out=out,
+            factor=self._address(job.factor, item),
+        )
 
     def _launch(self, native: Any, launch: Any, context: Any) -> None:
         scratch, launch.scratch = self._allocate(self._kernels.scratch_bytes(native, launch, context))

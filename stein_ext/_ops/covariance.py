@@ -17,6 +17,7 @@ from stein_ext._util.spacing import reference_rows
 _BLOCK_ROWS, _MOST_BLOCKS = 8, 127
 _FARTHEST = 8.0  # a coordinate's typical deviations, beyond which the diagonal estimate drops a value
 _ROUNDS, _PROBED_ROWS = 5, 1000
+_NEGLIGIBLE = 0.02  # of the total variance
 _LEAST_SHRINKAGE = 1e-12  # times d: keeps collinear columns factorisable
 
 
@@ -35,28 +36,28 @@ def _median(values: np.ndarray) -> np.ndarray:
 
 
 def _standardised(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each of the (d, n) columns about its typical value, in its typical deviations; and those, as (d, 1)."""
+    """Each of the (d, n) columns about its typical value, in its typical deviations, in place; and those."""
     d, n = columns.shape
     size = max(1, min(_BLOCK_ROWS, n // _BLOCK_ROWS))
-    blocks = columns[:, : n - n % size].reshape(d, -1, size)[:, :: -(-(n // size) // _MOST_BLOCKS)]
-    centre = _median(blocks[..., 0] if size == _BLOCK_ROWS else columns)
-    deviations, scores = blocks - centre[..., None], columns - centre
-    spread = np.sqrt(_median(np.einsum("abk,abk->ab", deviations, deviations)) / size)
+    step = -(-(n // size) // _MOST_BLOCKS)
+    columns -= _median(columns[:, :: step * size] if size == _BLOCK_ROWS else columns)
+    blocks = columns[:, : n - n % size].reshape(d, -1, size)[:, ::step]
+    spread = np.sqrt(_median(np.einsum("abk,abk->ab", blocks, blocks)) / size)
     if size < _BLOCK_ROWS:  # so few rows can put a median anywhere
-        spread = np.maximum(spread, np.sort(np.abs(scores))[:, -1 - n // 8, None] / 2)
+        spread = np.maximum(spread, np.sort(np.abs(columns))[:, -1 - n // 8, None] / 2)
     if (ties := spread[:, 0] == 0).any():
-        spread[ties] = np.sqrt(np.square(scores[ties]).mean(1, keepdims=True))
-    scores *= 1 / np.where(spread > 0, spread, 1)
-    return scores, spread
+        spread[ties] = np.sqrt(np.square(columns[ties]).mean(1, keepdims=True))
+    columns *= 1 / np.where(spread > 0, spread, 1)
+    return columns, spread
 
 
 def _ordinary_rows(standardised: np.ndarray) -> np.ndarray:
-    """Those within twice the squared length that one normal row in a million exceeds."""
-    d = len(standardised)
+    """Those within twice the squared length that one normal row in a million exceeds, or all if the rest add little."""
+    d, n = standardised.shape
     lengths = np.einsum("an,an->n", standardised, standardised)
-    return lengths <= 2 * max(
-        d + 2 * math.sqrt(14 * d) + 28, _median(lengths[None, :: -(-len(lengths) // 1000)]).item()
-    )
+    typical = _median(lengths[None, :: -(-n // _PROBED_ROWS)]).item()
+    kept = lengths <= 2 * max(d + 2 * math.sqrt(14 * d) + 28, typical)
+    return kept | (lengths[~kept].sum() < _NEGLIGIBLE * n * d)
 
 
 def _effective_rows(columns: np.ndarray, variances: np.ndarray, means: np.ndarray | float = 0.0) -> float:
@@ -104,6 +105,8 @@ def _covariances(standardised: np.ndarray, backend: str) -> Estimate:
         if _is_noise(correlations, effective_rows):
             return Estimate(np.diag(spread**2), effective_rows)
         correlations = _shrunk(correlations, effective_rows)
+        if np.abs(correlations).sum(1).max() < 1.5:  # whitening would then show nothing new
+            break
         # Whitened, the rows are judged afresh: a burn-in can hide within every column's range, and a long ridge can
         # put ordinary rows far out in all the columns at once.
         inverse, probes = factors(correlations, times)[1] / spread, rows[:, :: -(-n // _PROBED_ROWS)]
@@ -117,7 +120,7 @@ def _covariances(standardised: np.ndarray, backend: str) -> Estimate:
 
 def estimate(rows: Tensor, diagonal: bool, backend: str) -> Estimate:
     """From finite (n, d) rows."""
-    columns = np.ascontiguousarray(rows.detach().cpu().numpy().T, np.float64)
+    columns = np.array(rows.detach().cpu().numpy().T, np.float64, order="C")
     with np.errstate(over="ignore", invalid="ignore"):
         standardised, spread = _standardised(columns)
         varies, spread = spread[:, 0] > 0, spread[:, 0]
