@@ -123,7 +123,7 @@ class Pairs:
         )[0]
 
     def gram(self, columns: Columns = None) -> Tensor:
-        def matrix(part: Part, others: View, points: Points | None) -> Tensor:
+        def matrix(part: Part, others: View, points: "Points | None") -> Tensor:
             return _times(part.engine.gram(points), _each(part.rows.factor, 1), _each(others.factor, 2), part.gain)
 
         return self._narrowed(self._sum(matrix(*each) for each in self._against(columns)))[0]
@@ -131,7 +131,7 @@ class Pairs:
     def terms(self, columns: Columns = None) -> Tensor:
         """(5, n, m): the base kernel, and the summands of u."""
 
-        def layers(part: Part, others: View, points: Points | None) -> Tensor:
+        def layers(part: Part, others: View, points: "Points | None") -> Tensor:
             values = part.engine.terms(points) if part.rows.tilt is None else _tilted_terms(part, others)
             return _times(values, _each(part.rows.factor, 2, 4), _each(others.factor, 3, 4), part.gain)
 

@@ -12,7 +12,7 @@ from stein_ext._util.progress import Progress
 from stein_ext.gof._preamble import take_input
 from stein_ext.gof._resampling.bootstrap import Bootstrap
 from stein_ext.gof.results import AggregatedResult, ResampledResult
-from stein_ext.kernels import Kernel
+from stein_ext.kernels import Kernel, as_kernel
 from stein_ext.kernels.base import widened
 
 # Any narrower, and in few dimensions the closest pairs decide, which makes the bootstrap conservative.
@@ -39,7 +39,8 @@ def aggregated_ksd_test(
     """
     test = Bootstrap("rademacher", n_resamples, alpha, None)
     given = take_input(x, score, alpha=alpha, backend=backend, generator=generator, progress=progress)
-    x, n, kernel = given.x, given.n, given.kernel(kernel)
+    # Given bandwidths are in the units of x, so they name the kernel.
+    x, n, kernel = given.x, given.n, given.kernel(kernel if bandwidths is None else as_kernel(kernel))
     test.check_fits(n, x.device)
     if bandwidths is None:
         kernels = [widened(kernel, factor, x) for factor in _BANDWIDTH_FACTORS]

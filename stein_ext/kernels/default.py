@@ -20,7 +20,7 @@ from stein_ext.kernels.base import Kernel, Reference
 from stein_ext.kernels.radial import IMQ, as_kernel
 from stein_ext.kernels.whitened import Whitened
 
-_MOST_IMBALANCE = 3.0  # docs/kernels.md has the measured power on either side
+_MOST_IMBALANCE = 4.0  # docs/kernels.md has the measured power on either side
 _JUDGED_ROWS, _ROWS_PER_COLUMN = 2000, 8
 _MOST_CORRELATED_COLUMNS = 512  # beyond these, the eigenvalues could cost more than the test
 

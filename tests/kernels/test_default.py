@@ -68,7 +68,7 @@ def test_round_samples_stay_plain(n, d):
     for _ in range(20):
         z, heavy = torch.randn(n, d), torch.distributions.StudentT(3.0).sample((n, d))
         for scores in z, z.sign(), heavy, -4 * heavy / (3 + heavy**2):
-            assert imbalance(scores, "auto") < 3
+            assert imbalance(scores, "auto") < 4
 
 
 @pytest.mark.parametrize("sigma", [0.0, 0.06])
@@ -106,3 +106,8 @@ def test_selection_on_a_real_regression():
         se.thin(x, s, 3, se.IMQ())
     with pytest.warns(se.ScalingWarning):
         se.stein_weights(x[:50], s[:50], se.IMQ())
+
+
+def test_given_bandwidths_keep_their_units():
+    with pytest.warns(se.ScalingWarning):
+        assert type(se.aggregated_ksd_test(*normal(100, 3), bandwidths=[1.0, 5.0]).kernel) is se.IMQ
