@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,12 +15,11 @@ from stein_ext.gof import CATALOGUE
 from stein_ext.study.trials import published_models
 
 N, D = 1000, 5
-TRIALS = {"Gaussian 0": 1000, "RBM 0": 300}  # and 100 of the others
+TRIALS = {"Gaussian 0": 1000, "RBM 0": 300, "RBM 0.01": 300}  # and 100 of the others
 POOL = 50  # samples' worth of RBM points, from which each trial draws its own, as in Schrab et al.
-TESTS: dict[str, Callable[[Tensor, Tensor], se.SteinTestResult]] = {
-    name: entry.run for name, entry in CATALOGUE.items()
-}
+TESTS: dict[str, Callable[[Tensor, Tensor], Any]] = {name: entry.run for name, entry in CATALOGUE.items()}
 TESTS |= {"fssd, random": partial(se.fssd_test, optimise=False), "lsd, affine": partial(se.lsd_test, critic="affine")}
+TESTS |= {"ksd, linear": partial(se.ksd_test, kernel=se.Linear(1.0, centre=0.0)), "check": se.check}
 CASES = ["Gaussian 0", "RBM 0", "RBM 0.01", "RBM 0.02", "RBM 0.03", "RBM 0.04", "Gaussian 0.1", "Laplace 1"]
 PLOTTED = {"Gaussian 0.1": "Gaussian, shifted by 0.1", "Laplace 1": "Laplace", "RBM 0.02": "RBM, σ = 0.02"}
 
@@ -38,6 +38,10 @@ def samples(family: str, size: float, trials: int) -> Iterator[tuple[Tensor, Ten
             yield (x := torch.randn(N, D) + size * torch.eye(D)[0]), -x
 
 
+def rejects(result: Any) -> bool:
+    return result.verdict == "fail" if isinstance(result, se.Report) else result.reject
+
+
 def run(case: str) -> dict[str, list[float]]:
     """Each test's rate of rejection at 5%, and its median seconds on one thread."""
     torch.set_num_threads(1)
@@ -47,7 +51,7 @@ def run(case: str) -> dict[str, list[float]]:
     for x, scores in samples(family, float(size), TRIALS.get(case, 100)):
         for name, test in TESTS.items():
             start = time.perf_counter()
-            outcomes[name].append((test(x, scores).reject, time.perf_counter() - start))
+            outcomes[name].append((rejects(test(x, scores)), time.perf_counter() - start))
     tables = {name: torch.tensor(rows).T for name, rows in outcomes.items()}
     return {name: [rejected.mean().item(), seconds.median().item()] for name, (rejected, seconds) in tables.items()}
 

@@ -55,19 +55,23 @@ def cases(trials: int) -> dict[str, Callable[[], Tensor]]:
     }
 
 
-def rejected(samples: Tensor, bootstrap: str) -> float:
+def rejected(samples: Tensor, bootstrap: str, test: Callable[..., se.SteinTestResult] = se.ksd_test) -> float:
     samples = samples if bootstrap == "markov" else samples.flatten(1, 2)
-    return sum(se.ksd_test(x, -x, bootstrap=bootstrap).reject for x in samples) / len(samples)
+    return sum(test(x, -x, bootstrap=bootstrap).reject for x in samples) / len(samples)
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
     warnings.simplefilter("ignore", se.AutocorrelationWarning)
     trials = int(sys.argv[1]) if sys.argv[1:] else 1000
-    print(f"Rejected at alpha = 0.05, n = {N}: markov in {trials} trials, rademacher in the first 100")
+    print(f"Rejected at alpha = 0.05, n = {N}: markov in {trials} trials, rademacher in the first 100;")
+    print("then the aggregated and Nyström tests with the Markov bootstrap, and check, in the first 200")
     for name, draw in cases(trials).items():
         samples = draw()
-        print(f"{name:40} {rejected(samples, 'markov'):6.3f} {rejected(samples[:100], 'rademacher'):6.2f}", flush=True)
+        rates = [rejected(samples, "markov"), rejected(samples[:100], "rademacher")]
+        rates += [rejected(samples[:200], "markov", test) for test in (se.aggregated_ksd_test, se.nystrom_ksd_test)]
+        rates += [sum(se.check(x, -x).verdict == "fail" for x in samples[:200]) / len(samples[:200])]
+        print(f"{name:40}", *(f"{rate:6.3f}" for rate in rates), flush=True)
     chains = run(partial(autoregressive, 0.9), 25, 10)
     for x in chains[0], chains[:5].flatten(0, 1), chains.flatten(0, 1):
         calls = (partial(se.ksd_test, x, -x, bootstrap=name, progress=False) for name in ("markov", "rademacher"))

@@ -8,7 +8,7 @@ from stein_ext._util.checks import ResultOverflowError
 from stein_ext._util.warn import BackendWarning
 from stein_ext._version import __version__
 from stein_ext.build_info import Info, info
-from stein_ext.diagnostics import KSDDiagnostics, ksd_diagnostics
+from stein_ext.diagnostics import Finding, KSDDiagnostics, Report, check, ksd_diagnostics
 from stein_ext.discrepancies import (
     SteinTerms,
     cumulative_ksd,
@@ -42,6 +42,7 @@ from stein_ext.learned.training import TrainingCurves
 from stein_ext.models import GaussBernRBM, score_from_log_prob
 from stein_ext.particles import ksd_descent, svgd
 from stein_ext.readers import Draws, read_array, read_draws, read_stan, read_text
+from stein_ext.readers.samplers import from_arviz, from_cmdstanpy, from_emcee, from_numpyro, from_pymc, from_pyro
 from stein_ext.selection import stein_weights, thin
 
 _released.install()
@@ -56,6 +57,7 @@ __all__ = [
     "CriticResult",
     "Draws",
     "FSSDResult",
+    "Finding",
     "GaussBernRBM",
     "Info",
     "KSDDiagnostics",
@@ -64,6 +66,7 @@ __all__ = [
     "MLPCritic",
     "Matern52",
     "Radial",
+    "Report",
     "ResampledResult",
     "ResultOverflowError",
     "ScalingWarning",
@@ -74,7 +77,14 @@ __all__ = [
     "Whitened",
     "__version__",
     "aggregated_ksd_test",
+    "check",
     "cumulative_ksd",
+    "from_arviz",
+    "from_cmdstanpy",
+    "from_emcee",
+    "from_numpyro",
+    "from_pymc",
+    "from_pyro",
     "fssd_test",
     "incomplete_ksd_test",
     "info",

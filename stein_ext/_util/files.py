@@ -1,7 +1,9 @@
 """Writing a file whole or not at all."""
 
+import io
 import os
 from pathlib import Path
+from typing import Any
 
 
 def write_whole(path: Path, content: bytes) -> None:
@@ -15,3 +17,9 @@ def write_whole(path: Path, content: bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_picture(path: Path, figure: Any) -> None:
+    """A matplotlib figure, in the format of the path's suffix."""
+    figure.savefig(picture := io.BytesIO(), format=path.suffix[1:].lower(), dpi=150)
+    write_whole(path, picture.getvalue())

@@ -16,12 +16,13 @@ from torch import Tensor
 
 import stein_ext as se
 from stein_ext._pairs import Pairs
-from stein_ext._util.files import write_whole
+from stein_ext._util.files import write_picture, write_whole
 from stein_ext.build_info import why_not_native
+from stein_ext.cli.inputs import read_sample
 from stein_ext.gof import CATALOGUE
 from stein_ext.kernels import as_kernel
 from stein_ext.kernels.default import kernel_for
-from stein_ext.readers import Draws, read_draws
+from stein_ext.readers import Draws
 
 KERNELS = {"imq": se.IMQ, "rbf": se.RBF, "matern52": se.Matern52}
 TESTS = {name: entry.run for name, entry in CATALOGUE.items() if entry.takes("kernel")}
@@ -64,7 +65,9 @@ def test(draws: Draws, kernel: se.Kernel | None, options: argparse.Namespace) ->
         settings |= {"bootstrap": bootstrap, "flip_probability": options.flip_probability}
         x, score = (draws.x, draws.score) if bootstrap == "markov" else (x, score)
     elif options.bootstrap or options.flip_probability is not None:
-        raise ValueError(f"--bootstrap and --flip-probability belong to --method ksd, not to {options.method}")
+        raise ValueError(
+            f"--bootstrap and --flip-probability belong to --method ksd, aggregated or nystrom, not to {options.method}"
+        )
     result = entry.run(x, score, kernel, **settings)
     fields = {name: getattr(result, name) for name in ("statistic", "pvalue", "reject", "alpha", "method")}
     fields |= result.details() | ({"bootstrap": settings["bootstrap"]} if "bootstrap" in settings else {})
@@ -84,24 +87,6 @@ def thin(draws: Draws, kernel: se.Kernel | None, options: argparse.Namespace) ->
         se.plot.thinned(x, chosen, names=draws.names, ax=ax)
 
     return Report("\n".join(map(str, indices)), {"indices": indices}, draw, kernel, x[chosen])
-
-
-def _read(options: argparse.Namespace) -> Draws:
-    files, scores = options.files, options.scores or []
-    if not files and len(scores) == 2:  # --scores FILE FILE
-        files, scores = scores[1:], scores[:1]
-    if not files:
-        raise ValueError("no FILE was given")
-    for output in filter(None, (options.plot, options.out)):
-        if output.exists() and any(output.samefile(path) for path in [*files, *scores]):
-            raise ValueError(f"{output} is an input, and would be overwritten")
-    names = "array", "scores_array", "delimiter", "decimal", "header", "index"
-    draws = read_draws(files, scores, **{name: getattr(options, name) for name in names})
-    if options.burn_in >= draws.x.shape[1]:
-        raise ValueError(f"--burn-in {options.burn_in} leaves none of the {draws.x.shape[1]:,} draws")
-    dtype = getattr(torch, options.dtype) if options.dtype else draws.x.dtype
-    x, score = (values[:, options.burn_in :].to(options.device, dtype) for values in (draws.x, draws.score))
-    return draws._replace(x=x, score=score)
 
 
 def _kernel(x: Tensor, options: argparse.Namespace) -> se.Kernel | None:
@@ -143,7 +128,7 @@ def run(options: argparse.Namespace) -> int:
         warnings.simplefilter("always", se.AutocorrelationWarning)
         warnings.simplefilter("always", se.ScalingWarning)
         warnings.showwarning = show_warning
-        draws = _read(options)
+        draws = read_sample(options)
         report = options.analysis(draws, _kernel(draws.x.flatten(0, 1), options), options)
     chains, n, d = draws.x.shape
     common = {"n": chains * n, "d": d, "chains": chains, "kernel": options.kernel or "imq"}
@@ -153,6 +138,5 @@ def run(options: argparse.Namespace) -> int:
         write_whole(options.out, _as_file(report.points.cpu().numpy(), draws.names, options.out.suffix))
     if axes is not None:
         report.draw(axes)
-        axes.figure.savefig(picture := io.BytesIO(), format=options.plot.suffix[1:].lower(), dpi=150)
-        write_whole(options.plot, picture.getvalue())
+        write_picture(options.plot, axes.figure)
     return int(report.fields.get("reject", False) and options.fail_on_reject)

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import stein_ext as se
 from stein_ext.cli import analyses, values
+from stein_ext.cli.check import check
 from stein_ext.cli.demo import demo
 
 _EXIT_CODES = """exit codes:
   0    done, whatever the verdict
-  1    the model was rejected, with --fail-on-reject
+  1    the model was rejected, or a check did not pass, with --fail-on-reject
   2    bad arguments or input
   130  interrupted"""
 _EXAMPLES = """examples:
@@ -26,7 +27,8 @@ def _reproduce(options: argparse.Namespace) -> None:
     reproduce(options.out, options.trials, options.seed)
 
 
-def _add_analysis(commands: argparse._SubParsersAction, name: str, summary: str, plot: str) -> argparse.ArgumentParser:
+def _add_command(commands: argparse._SubParsersAction, name: str, summary: str, plot: str) -> argparse.ArgumentParser:
+    """One that reads a sample."""
     command: argparse.ArgumentParser = commands.add_parser(
         name,
         help=summary,
@@ -35,9 +37,8 @@ def _add_analysis(commands: argparse._SubParsersAction, name: str, summary: str,
         epilog=_EXAMPLES.format(name) + _EXIT_CODES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    command.set_defaults(run=analyses.run, analysis=getattr(analyses, name), out=None)
     add = command.add_argument_group("input").add_argument
-    add("files", nargs="*", type=Path, metavar="FILE", help="a chain each: .npy, .npz, text or a diagnostic file")
+    add("files", nargs="*", type=Path, metavar="FILE", help=".npy, .npz, .nc, text or a diagnostic file")
     add("--scores", nargs="+", action="extend", type=Path, metavar="FILE", help="the gradients of the log density")
     add("--burn-in", type=values.integer(0), default=0, metavar="N", help="drop the first N draws of each chain")
     add("--array", metavar="NAME", help="the points in a .npz archive (default x)")
@@ -47,6 +48,17 @@ def _add_analysis(commands: argparse._SubParsersAction, name: str, summary: str,
     add("--decimal", choices=[".", ","], metavar="MARK", help="'.' or ','")
     add("--header", action=argparse.BooleanOptionalAction, help="whether the first row names the columns")
     add("--index", action=argparse.BooleanOptionalAction, help="whether the first column names the rows")
+    command.add_argument("--seed", type=values.integer(0), default=0, help="of whatever is random (default 0)")
+    add = command.add_argument_group("output").add_argument
+    add("--json", action="store_true", help="print one JSON object")
+    add("--plot", type=values.output(".png", ".svg", ".pdf"), metavar="FILE", help=f"draw {plot}: .png, .svg or .pdf")
+    return command
+
+
+def _add_analysis(commands: argparse._SubParsersAction, name: str, summary: str, plot: str) -> argparse.ArgumentParser:
+    """One that also takes a kernel."""
+    command = _add_command(commands, name, summary, plot)
+    command.set_defaults(run=analyses.run, analysis=getattr(analyses, name), out=None)
     add = command.add_argument_group("computation").add_argument
     add("--kernel", type=str.lower, choices=analyses.KERNELS, help="(default imq)")
     add("--bandwidth", type=values.bandwidth, metavar="H", help="a number, or median (the default)")
@@ -59,10 +71,6 @@ def _add_analysis(commands: argparse._SubParsersAction, name: str, summary: str,
     add("--dtype", choices=["float32", "float64"], help="float32 is twice as fast (default: the file's)")
     add("--device", type=values.device, default="cpu", help="cpu (the default), cuda or cuda:N")
     add("--backend", choices=["auto", "native", "torch"], default="auto", help="(default auto)")
-    add("--seed", type=values.integer(0), default=0, help="of whatever is random (default 0)")
-    add = command.add_argument_group("output").add_argument
-    add("--json", action="store_true", help="print one JSON object")
-    add("--plot", type=values.output(".png", ".svg", ".pdf"), metavar="FILE", help=f"draw {plot}: .png, .svg or .pdf")
     add("--progress", action=argparse.BooleanOptionalAction, help="(default: on a terminal, after a second)")
     return command
 
@@ -74,10 +82,17 @@ def build() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"%(prog)s {se.__version__}")
     commands = parser.add_subparsers(required=True, metavar="command")
 
+    report = _add_command(commands, "check", "check whether a sampler is right, and where it is wrong", "the report")
+    report.set_defaults(run=check)
+    add = report.add_argument
+    add("--html", type=values.output(".html", ".htm"), metavar="FILE", help="write the report as a page")
+    add("--alpha", type=float, default=0.05, help="the level (default 0.05)")
+    add("--fail-on-reject", action="store_true", help="exit with 1 on any verdict but a pass")
+
     _add_analysis(commands, "ksd", "measure a sample's kernel Stein discrepancy", "the KSD of each prefix")
 
     add = _add_analysis(commands, "test", "test whether a sample fits the model", "the null distribution").add_argument
-    add("--method", choices=analyses.TESTS, default="ksd", help="all but ksd (the default) need independent rows")
+    add("--method", choices=analyses.TESTS, default="ksd", help="(default ksd; aggregated and nystrom take chains too)")
     add(
         "--bootstrap",
         choices=["rademacher", "multinomial", "markov"],

@@ -1,5 +1,7 @@
 """What is wrong with a sample, and where."""
 
 from stein_ext.diagnostics.contributions import KSDDiagnostics, ksd_diagnostics
+from stein_ext.diagnostics.report import ChainSummary, Finding, ParameterSummary, Report
+from stein_ext.diagnostics.sampler import check
 
-__all__ = ["KSDDiagnostics", "ksd_diagnostics"]
+__all__ = ["ChainSummary", "Finding", "KSDDiagnostics", "ParameterSummary", "Report", "check", "ksd_diagnostics"]

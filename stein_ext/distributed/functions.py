@@ -129,8 +129,7 @@ def ksd_test(
         return _random.draw_seed(generator)
 
     seed, options = sample.ranks.gather(prepare)[0], (backend, progress if sample.ranks.rank == 0 else False)
-    if bootstrap == "markov":
-        test.adapt_to((sample.everywhere(column).view(-1, chain_length) for column in sample.x.T), n)
+    test.adapt_to((sample.everywhere(column).view(-1, chain_length) for column in sample.x.T), n)
 
     def block_forms(block: _blocks.Block, window: Window, x: Tensor, scores: Tensor) -> Tensor:
         multipliers = torch.cat([test.multipliers(seed, rows, n, chain_length, device) for rows in block.ranges])

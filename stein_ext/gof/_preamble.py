@@ -1,5 +1,6 @@
 """The one way into every test, so that none can skip a check."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -34,9 +35,9 @@ class Given(NamedTuple):
         """The user's kernel or the default, resolved on the sample."""
         return resolve_kernel(choose_kernel(kernel, self.reference, self.scores), self.reference)
 
-    def columns(self) -> tuple[Tensor, ...]:
+    def columns(self) -> Iterator[Tensor]:
         """Each coordinate, as (chains, chain_length)."""
-        return self.x.unflatten(0, (-1, self.chain_length)).unbind(2)
+        yield from self.x.unflatten(0, (-1, self.chain_length)).unbind(2)
 
 
 def take_input(
@@ -55,7 +56,7 @@ def take_input(
     check_generator(generator)
     alpha = as_level(alpha)
     if not chains and getattr(x, "ndim", 0) == 3:
-        raise ValueError(f"x must have shape (n, d), not {tuple(x.shape)}; chains need bootstrap='markov', in ksd_test")
+        raise ValueError(f"x must have shape (n, d), not {tuple(x.shape)}; chains need bootstrap='markov', or check")
     points, scores = as_chains(x if chains else as_points(x), score, backend)
     check_size(points.shape[1], least)
     if not chains:

@@ -1,6 +1,7 @@
 """The KSD test at many bandwidths, with one verdict."""
 
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from stein_ext._util.inputs import BackendName, as_real_tensor
 from stein_ext._util.progress import Progress
 from stein_ext.gof._preamble import take_input
 from stein_ext.gof._resampling.bootstrap import Bootstrap
-from stein_ext.gof.results import AggregatedResult, ResampledResult
+from stein_ext.gof.results import AggregatedResult
 from stein_ext.kernels import Kernel, as_kernel
 from stein_ext.kernels.base import widened
 
@@ -26,6 +27,8 @@ def aggregated_ksd_test(
     *,
     bandwidths: Any = None,
     n_resamples: int = 1000,
+    bootstrap: Literal["rademacher", "markov"] = "rademacher",
+    flip_probability: float | None = None,
     alpha: float = 0.05,
     generator: torch.Generator | None = None,
     backend: BackendName = "auto",
@@ -33,14 +36,18 @@ def aggregated_ksd_test(
 ) -> AggregatedResult:
     """KSDAgg (Schrab et al. 2022): `ksd_test` at many bandwidths, with one verdict of level `alpha`.
 
-    `bandwidths` default to the kernel's own times ten factors from 1/16 to 1. All share their Rademacher signs. The
+    `bandwidths` default to the kernel's own times ten factors from 1/16 to 1. All share their signs. The
     statistic is -log of the least single p-value, and each draw is treated likewise, which is the joint
     correction. The result's `kernel` has the most significant bandwidth, and `singles` has every one.
+    `bootstrap="markov"` is for MCMC output, as in `ksd_test`.
     """
-    test = Bootstrap("rademacher", n_resamples, alpha, None)
-    given = take_input(x, score, alpha=alpha, backend=backend, generator=generator, progress=progress)
+    test = Bootstrap.of_signs(bootstrap, n_resamples, alpha, flip_probability)
+    given = take_input(
+        x, score, alpha=alpha, backend=backend, generator=generator, progress=progress, chains=bootstrap == "markov"
+    )
     # Given bandwidths are in the units of x, so they name the kernel.
     x, n, kernel = given.x, given.n, given.kernel(kernel if bandwidths is None else as_kernel(kernel))
+    test.adapt_to(given.columns(), n)
     test.check_fits(n, x.device)
     if bandwidths is None:
         kernels = [widened(kernel, factor, x) for factor in _BANDWIDTH_FACTORS]
@@ -49,22 +56,27 @@ def aggregated_ksd_test(
         if bandwidths.ndim != 1 or len(bandwidths) == 0:
             raise ValueError(f"bandwidths must be a non-empty list of numbers, but has shape {tuple(bandwidths.shape)}")
         kernels = [kernel.with_bandwidth(bandwidth) for bandwidth in bandwidths.tolist()]
-    signs = test.multipliers(_random.draw_seed(generator), range(n), n, n, x.device)
-    rows = []
+    signs = test.multipliers(_random.draw_seed(generator), range(n), n, given.chain_length, x.device)
+    singles = []
     with Progress("aggregated test", progress, len(kernels)) as bar:
         for single in kernels:
-            rows.append(Pairs(x, given.scores, single, backend).forms(signs) / (n * (n - 1)))
+            pairs = Pairs(x, given.scores, single, backend)
+            singles.append(test.result(partial(pairs.forms, signs), pairs.total, n, single))
             bar.advance(1)
-    singles = tuple(
-        ResampledResult.of(
-            row[0], row[1:], method="KSD test (rademacher bootstrap)", alpha=test.alpha, n=n, kernel=single
-        )
-        for row, single in zip(rows, kernels, strict=True)
-    )
+    rows = [
+        torch.cat([x.new_tensor([each.statistic], dtype=torch.float64), each.null_distribution]) for each in singles
+    ]
     evidence = _evidence(torch.stack(rows))
     joint, best = evidence.amax(0), kernels[int(evidence[:, 0].argmax())]
     return AggregatedResult.of(
-        joint[0], joint[1:], method="Aggregated KSD test", alpha=test.alpha, n=n, kernel=best, singles=singles
+        joint[0],
+        joint[1:],
+        method="Aggregated KSD test",
+        alpha=test.alpha,
+        n=n,
+        kernel=best,
+        singles=tuple(singles),
+        **test.details,
     )
 
 

@@ -47,8 +47,7 @@ def ksd_test(
         x, score, alpha=alpha, backend=backend, generator=generator, progress=progress, chains=bootstrap == "markov"
     )
     n, device = given.n, given.x.device
-    if bootstrap == "markov":
-        test.adapt_to(given.columns(), n)
+    test.adapt_to(given.columns(), n)
     test.check_fits(n, device)
     kernel = given.kernel(kernel)
     pairs = Pairs(given.x, given.scores, kernel, backend, progress)

@@ -1,7 +1,8 @@
 """The KSD test on a projection onto a few rows."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -12,12 +13,15 @@ from stein_ext._util.checks import check_fits
 from stein_ext._util.inputs import BackendName, as_count
 from stein_ext._util.packing import unpack
 from stein_ext._util.progress import Progress
-from stein_ext._util.ranges import cut
+from stein_ext._util.ranges import cut, slices
 from stein_ext.gof._preamble import take_input
-from stein_ext.gof._resampling import multipliers as _multipliers
+from stein_ext.gof._resampling.autocorrelation import MarkovPlan
+from stein_ext.gof._resampling.bootstrap import Bootstrap
 from stein_ext.gof._streaming import rows_at_once
 from stein_ext.gof.results import ResampledResult
 from stein_ext.kernels import Kernel
+
+_MOST_STRETCHES = 8
 
 
 def nystrom_ksd_test(
@@ -27,6 +31,8 @@ def nystrom_ksd_test(
     *,
     landmarks: Any = None,
     n_resamples: int = 500,
+    bootstrap: Literal["rademacher", "markov"] = "rademacher",
+    flip_probability: float | None = None,
     alpha: float = 0.05,
     generator: torch.Generator | None = None,
     backend: BackendName = "auto",
@@ -36,30 +42,57 @@ def nystrom_ksd_test(
 
     The statistic is βᵀK⁺β, where K is the landmarks' Gram matrix and β their mean u over the sample.
     A draw gives the sample Rademacher signs. `landmarks` is a list of rows, or how many to draw at
-    random: by default 4√n, and at most 1,000.
+    random: by default 4√n, and at most 1,000. `bootstrap="markov"` is for MCMC output, as in `ksd_test`.
     """
-    draws = as_count(n_resamples, "n_resamples")
-    given = take_input(x, score, alpha=alpha, backend=backend, generator=generator, progress=progress)
+    test = Bootstrap.of_signs(bootstrap, n_resamples, alpha, flip_probability)
+    given = take_input(
+        x, score, alpha=alpha, backend=backend, generator=generator, progress=progress, chains=bootstrap == "markov"
+    )
     x, scores, n, kernel = given.x, given.scores, given.n, given.kernel(kernel)
+    test.adapt_to(given.columns(), n)
+    draws = test.draws
     chosen = _landmark_rows(landmarks, x, generator)
     m, step = len(chosen), rows_at_once(x, 12 * draws)
     check_fits(8 * (4 * m * m + 2 * draws * (m + min(n, step))), x.device, f"{m:,} landmarks with {draws:,} resamples")
     z, z_scores = x[chosen], scores[chosen]
     seed, sums = _random.draw_seed(generator), x.new_zeros(m, 1 + draws, dtype=torch.float64)
     with torch.no_grad(), Progress("Nyström test", progress, n) as bar:
-        whitener = _whitener(Pairs(z, z_scores, kernel, backend, wide=True).gram(), x.dtype)
+        whitener = projection(Pairs(z, z_scores, kernel, backend, wide=True).gram(), x.dtype)
         pairs = Pairs(z, z_scores, kernel, backend)
         same_signs = torch.ones(1 + draws, dtype=torch.bool, device=x.device)
         for rows in cut(n, step):
-            signs = unpack(_multipliers.rademacher_signs(seed, rows, draws, x.device), len(rows), x.dtype)
+            signs = unpack(test.multipliers(seed, rows, n, given.chain_length, x.device), len(rows), x.dtype)
             part = slice(rows.start, rows.stop)
             sums += pairs.matvec(signs, (x[part], scores[part]))
             same_signs &= signs.amin(0) > 0
             bar.advance(len(rows))
-    values = (whitener @ (sums / n)).square().sum(0)
+        values = (whitener @ (sums / n)).square().sum(0)
+        if test.plan:
+            values[1:] += _lost_to_flips(
+                lambda part: whitener @ pairs.gram((x[part], scores[part])).double(), n, step, test.plan
+            )
     values[same_signs] = values[0].item()  # a matrix product's rounding could break their tie
     method = f"Nyström KSD test ({m:,} landmarks)"
-    return ResampledResult.of(values[0], values[1:], method=method, alpha=given.alpha, n=n, kernel=kernel)
+    return ResampledResult.of(
+        values[0], values[1:], method=method, alpha=given.alpha, n=n, kernel=kernel, **test.details
+    )
+
+
+def _lost_to_flips(features: Callable[[slice], Tensor], n: int, step: int, plan: MarkovPlan) -> float:
+    """Neighbours in a chain add to the statistic, and flipped signs lose some of that. This is the mean loss.
+
+    `features` gives the projections of some rows. A few stretches stand for all.
+    """
+    stretches = slices(n, max(step, 8 * plan.near))
+    loss, rows = 0.0, 0
+    for part in stretches[:: -(-len(stretches) // _MOST_STRETCHES)]:
+        series = features(part)
+        length = series.shape[1]
+        power = sum(torch.fft.rfft(block, 2 * length).abs().square().sum(0) for block in series.split(64))
+        products = torch.fft.irfft(power)[1 : min(length, plan.near + 1)]
+        lags = torch.arange(1, 1 + len(products), dtype=products.dtype, device=products.device)
+        loss, rows = loss + 2 * float(products @ (1 - (1 - 2 * plan.flip_probability) ** lags)), rows + length
+    return loss / (rows * n)
 
 
 def _landmark_rows(landmarks: Any, x: Tensor, generator: torch.Generator | None) -> Tensor:
@@ -74,7 +107,7 @@ def _landmark_rows(landmarks: Any, x: Tensor, generator: torch.Generator | None)
     return rows.unique()
 
 
-def _whitener(gram: Tensor, dtype: torch.dtype) -> Tensor:
+def projection(gram: Tensor, dtype: torch.dtype) -> Tensor:
     """W with WᵀW = K⁺, less the directions that the rounding errors of `dtype` would dominate."""
     scale = gram.diagonal().rsqrt()
     values, vectors = torch.linalg.eigh(gram * scale * scale[:, None])

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from stein_ext.readers.arrays import read_named
 from stein_ext.readers.draws import Draws, File, describe, join
+from stein_ext.readers.samplers.arviz import from_arviz
 from stein_ext.readers.stan import is_stan, stan_draws
 from stein_ext.readers.table import read_table
 from stein_ext.readers.text import coordinates
@@ -26,7 +27,7 @@ def read_draws(
     index: bool | None = None,
     **layout: Any,
 ) -> Draws:
-    """Chains and their scores, as the command line reads them: each file is NumPy's, CmdStan's or text.
+    """Chains and their scores, as the command line reads them: each file is NumPy's, CmdStan's, NetCDF or text.
 
     `scores` has a file for each of `paths`, unless those are diagnostic files or .npz archives that hold
     both. `array` and `scores_array` name the arrays in an archive. The other options are `read_text`'s.
@@ -37,6 +38,13 @@ def read_draws(
 
     def read(path: File, score_path: File | None) -> Draws:
         text = score_text = None
+        if Path(path).suffix.lower() in (".nc", ".nc4", ".netcdf"):
+            return from_arviz(
+                path,
+                None
+                if score_path is None
+                else read_named(score_path, scores_array, _SCORE_NAMES, True, "give their name"),
+            )
         if _is_numpy(path):
             x = read_named(path, array, _POINT_NAMES, True, "call it 'x', or give its name as the array")
         elif is_stan(table := read_table(path, **layout)):

@@ -36,7 +36,10 @@ def stan_draws(table: Table) -> Draws:
     rows, x, g = slice(_warm_up_rows(table), None), range(first, first + d), range(first + 2 * d, first + 3 * d)
     table.check_finite(rows, [*x, *g])
     points, potential = (torch.from_numpy(np.take(table.values[rows], columns, 1))[None] for columns in (x, g))
-    return Draws(points, potential.neg_(), tuple(names), True)
+    draws = Draws(points, potential.neg_(), tuple(names), True)
+    if "divergent__" not in table.names:
+        return draws
+    return draws.with_divergences([int((table.values[rows, table.names.index("divergent__")] == 1).sum())])
 
 
 def _warm_up_rows(table: Table) -> int:

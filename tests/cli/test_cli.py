@@ -131,3 +131,22 @@ def test_a_badly_scaled_file_is_whitened_unless_a_kernel_is_named(run, capsys):
     assert run("ksd --whiten", path)["ksd"] == se.ksd(x[0], score[0], se.Whitened()).item()
     assert cli.main(["thin", str(path)]) == 0
     assert "the kernel is Whitened(" in capsys.readouterr().err
+
+
+def test_check(run, capsys):
+    got = run("check x.csv --scores score.npy --html report.html --plot report.png")
+    expected = se.check(X, 1 - X, names=["=1+1", "$b^$"], generator=torch.Generator().manual_seed(0))
+    assert (got, got["verdict"]) == (expected.to_dict(), "fail")
+    assert Path("report.html").read_text() == expected.to_html()
+    assert Path("report.png").read_bytes().startswith(b"\x89PNG")
+    assert run("check", STAN / "normal_diagnostic.csv")["chains"][0]["divergences"] == 0
+
+
+def test_check_takes_chains_of_any_length_and_only_a_pass_exits_0(run, capsys):
+    np.savez("long.npz", x=X, score=-X)
+    np.savez("short.npz", x=-X[:150], score=X[:150])
+    np.savez("few.npz", x=X[:8], score=-X[:8])
+    assert [chain["draws"] for chain in run("check long.npz short.npz --burn-in 10")["chains"]] == [190, 140]
+    for name, code, verdict in ("long", 0, "PASS"), ("run", 1, "FAIL"), ("few", 1, "INCONCLUSIVE"):
+        assert cli.main(["check", f"{name}.npz", "--fail-on-reject"]) == code
+        assert capsys.readouterr().out.startswith(verdict)

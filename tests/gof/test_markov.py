@@ -164,3 +164,16 @@ def test_bad_options(options, message):
     x = torch.randn(2, 50, 2)
     with pytest.raises(ValueError, match=message):
         se.ksd_test(x, -x, **options)
+
+
+@pytest.mark.parametrize("test", [se.aggregated_ksd_test, se.nystrom_ksd_test])
+def test_the_other_tests_on_chains(test):
+    def results(shift, trials):
+        return [test(x, shift - x, bootstrap="markov", n_resamples=99) for x in oracle.ar1(300, 3, 0.8, (trials, 3))]
+
+    assert sum(result.reject for result in results(0, 150)) <= 17  # a level of 5% exceeds this once in 2,000 runs
+    wrong = results(0.5, 20)
+    assert sum(result.reject for result in wrong) >= 17
+    assert wrong[0].autocorrelation_time > 4
+    with pytest.raises(ValueError, match="bootstrap must be one of 'rademacher', 'markov'"):
+        test(torch.randn(9, 2), torch.neg, bootstrap="multinomial")

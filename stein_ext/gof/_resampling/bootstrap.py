@@ -39,12 +39,25 @@ class Bootstrap:
         if not 0 < self.flip_probability <= 0.5:
             raise ValueError(f"flip_probability must be above 0 and at most 0.5, not {self.flip_probability}")
 
+    @classmethod
+    def of_signs(cls, name: Any, draws: int, alpha: float, flip_probability: float | None) -> "Bootstrap":
+        check_choice(name, "bootstrap", ("rademacher", "markov"))
+        return cls(name, draws, alpha, flip_probability)
+
+    @property
+    def details(self) -> dict[str, Any]:
+        """For the result."""
+        if self.plan is None:
+            return {}
+        return {"flip_probability": self.plan.flip_probability, "autocorrelation_time": self.plan.time}
+
     def check_fits(self, n: int, device: torch.device) -> None:
         size = self.draws * ((n if self.name == "multinomial" else n // 8) + 64)
         check_fits(size, device, f"n_resamples={self.draws:,} with {n:,} points")
 
     def adapt_to(self, columns: Iterable[Tensor], points: int) -> None:
-        self.plan = MarkovPlan.of(columns, points, self.flip_probability)
+        if self.name == "markov":
+            self.plan = MarkovPlan.of(columns, points, self.flip_probability)
 
     def multipliers(self, seed: int, rows: range, n: int, chain_length: int, device: torch.device) -> Tensor:
         if self.plan:
@@ -57,13 +70,11 @@ class Bootstrap:
         self, forms: Callable[[Window], Tensor], total: Callable[[Window], Tensor], n: int, kernel: Kernel
     ) -> ResampledResult:
         """`forms` gives Σ_{i≠j} wᵢwⱼuᵢⱼ for each draw within a window's lags, and `total` gives Σ_{i≠j} uᵢⱼ."""
-        details: dict[str, Any] = {}
         if self.plan:
             # Neighbours in a chain give u a positive mean. Were their signs flipped, the draws would lose some of it.
             sums = forms(Window(least_lag=self.plan.near + 1)) + total(Window(most_lag=self.plan.near))
-            details = {"flip_probability": self.plan.flip_probability, "autocorrelation_time": self.plan.time}
         else:
             sums = forms(TRIANGLE)
         statistic, null = sums[:1] / (n * (n - 1)), sums[1:] / (n * n if self.name == "multinomial" else n * (n - 1))
         method = f"KSD test ({self.name} bootstrap)"
-        return ResampledResult.of(statistic, null, method=method, alpha=self.alpha, n=n, kernel=kernel, **details)
+        return ResampledResult.of(statistic, null, method=method, alpha=self.alpha, n=n, kernel=kernel, **self.details)

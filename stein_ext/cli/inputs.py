@@ -1,0 +1,51 @@
+"""The files that a command is given."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from stein_ext.readers import Draws, read_draws
+from stein_ext.readers.draws import check_agreement, join
+
+
+def read_files(options: argparse.Namespace, outputs: Sequence[Path | None]) -> list[Draws]:
+    """Each file's chains, which may differ in length."""
+    files, scores = _paths(options)
+    for output in filter(None, outputs):
+        if output.exists() and any(output.samefile(path) for path in [*files, *scores]):
+            raise ValueError(f"{output} is an input, and would be overwritten")
+    if scores and len(scores) != len(files):
+        raise ValueError(f"there are {len(files)} files of points, but {len(scores)} of scores")
+    layout = {
+        name: getattr(options, name) for name in ("array", "scores_array", "delimiter", "decimal", "header", "index")
+    }
+    parts = [read_draws(path, scores[index : index + 1], **layout) for index, path in enumerate(files)]
+    check_agreement(files, parts)
+    return parts
+
+
+def without_burn_in(draws: Draws, options: argparse.Namespace) -> Draws:
+    if options.burn_in >= draws.x.shape[1]:
+        raise ValueError(f"--burn-in {options.burn_in} leaves none of the {draws.x.shape[1]:,} draws")
+    if not options.burn_in:
+        return draws
+    return draws._replace(x=draws.x[:, options.burn_in :], score=draws.score[:, options.burn_in :])
+
+
+def read_sample(options: argparse.Namespace) -> Draws:
+    """Chains of one length, on the device and in the dtype that were asked for."""
+    parts = read_files(options, [options.plot, options.out])
+    draws = without_burn_in(join(_paths(options)[0], parts), options)
+    dtype = getattr(torch, options.dtype) if options.dtype else draws.x.dtype
+    return draws._replace(x=draws.x.to(options.device, dtype), score=draws.score.to(options.device, dtype))
+
+
+def _paths(options: argparse.Namespace) -> tuple[list[Path], list[Path]]:
+    files, scores = options.files, options.scores or []
+    if not files and len(scores) == 2:  # --scores FILE FILE
+        files, scores = scores[1:], scores[:1]
+    if not files:
+        raise ValueError("no FILE was given")
+    return files, scores

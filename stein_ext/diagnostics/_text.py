@@ -1,0 +1,110 @@
+"""A report in words, and as plain text."""
+
+import math
+import textwrap
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from stein_ext.diagnostics.report import ParameterSummary, Report
+
+MOST_FINDINGS, _MOST_PARAMETERS, _MOST_CHAINS = 10, 10, 12
+_BLIND_SPOT = (
+    "No Stein test sees a distant mode that every chain missed, nor the weights of well-separated modes, nor a mistake "
+    "in the model itself."
+)
+
+
+def number(value: float, layout: str) -> str:
+    return "-" if math.isnan(value) else format(value, layout)
+
+
+def headline(report: "Report") -> str:
+    if report.verdict == "inconclusive":
+        return "these chains cannot be judged, which is not a pass"
+    words = "no evidence against the sampler" if report.passed else "the draws do not come from the model"
+    return f"{words} (p = {report.pvalue:.3g}, alpha = {report.alpha:g})"
+
+
+def overview(report: "Report") -> str:
+    def counted(count: int, noun: str) -> str:
+        return f"{count:,} {noun}{'s' * (count != 1)}"
+
+    draws, sizes = sum(chain.draws for chain in report.chains), (len(report.parameters), len(report.chains))
+    return (
+        f"{counted(draws, 'draw')} of {counted(sizes[0], 'parameter')} in {counted(sizes[1], 'chain')}. "
+        f"Largest R-hat {number(report.rhat, '.3f')}, least ESS {number(report.ess, ',.0f')}."
+    )
+
+
+def notes(report: "Report") -> list[str]:
+    if report.verdict == "fail" and not report.findings:
+        return ["No one parameter stands out: the error is spread over many."]
+    if (more := len(report.findings) - MOST_FINDINGS) > 0:
+        return [f"There are {more:,} more findings in the JSON."]
+    if not report.passed:
+        return []
+    typical, hardest = (f"{shift:.2g} sd" for shift in report.detectable_shift)
+    if not math.isfinite(report.detectable_shift[1]):
+        return ["With so few effective draws, even a large shift of a mean could have gone unseen.", _BLIND_SPOT]
+    exception = "" if typical == hardest else f" (up to {hardest} for the hardest parameter)"
+    return [f"A shift of one mean by about {typical} would probably have been seen{exception}.", _BLIND_SPOT]
+
+
+def worst_parameters(report: "Report", count: int = _MOST_PARAMETERS) -> list["ParameterSummary"]:
+    """Those that a finding names come first."""
+    ranks = {finding.name: rank for rank, finding in reversed(list(enumerate(report.findings)))}
+    return sorted(report.parameters, key=lambda each: (ranks.get(each.name, math.inf), -each.evidence))[:count]
+
+
+def tables(report: "Report") -> list[list[list[str]]]:
+    """Each begins with its header."""
+    parameters = [["Parameter", "Evidence", "R-hat", "ESS"]]
+    for each in worst_parameters(report):
+        parameters.append([each.name, f"{each.evidence:.2f}", number(each.rhat, ".3f"), number(each.ess, ",.0f")])
+    has_divergences = report.chains[0].divergences is not None
+    if len(report.chains) == 1 and not has_divergences:
+        return [parameters]
+    chains = [["Chain", "Draws", "Blame", "Divergences"]]
+    shown = report.chains if len(report.chains) <= _MOST_CHAINS else sorted(report.chains, key=lambda each: -each.blame)
+    for chain in shown[:_MOST_CHAINS]:
+        chains.append(
+            [chain.name, f"{chain.draws:,}", "-" if report.passed else f"{chain.blame:.0%}", str(chain.divergences)]
+        )
+    return [parameters, [row[: 3 + has_divergences] for row in chains]]
+
+
+def legend(report: "Report") -> str:
+    hidden = len(report.parameters) > _MOST_PARAMETERS
+    shown = f" Shown are the {_MOST_PARAMETERS} worst of {len(report.parameters):,} parameters." if hidden else ""
+    return f"Evidence above 1 fails the check by itself.{shown}"
+
+
+def printable(words: str) -> str:
+    """A name cannot add a line, or steer a terminal."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in words)
+
+
+def text(report: "Report") -> str:
+    def wrapped(words: str, bullet: str = "") -> str:
+        return textwrap.fill(
+            printable(words),
+            110,
+            initial_indent=bullet,
+            subsequent_indent=" " * len(bullet),
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+
+    def aligned(table: list[list[str]]) -> list[str]:
+        rows = [[printable(cell) for cell in row] for row in table]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return ["  ".join(["", row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+
+    sections = [
+        [f"{report.verdict.upper()}: {headline(report)}", overview(report)],
+        [wrapped(f"{finding} (p = {finding.pvalue:.2g})", "  - ") for finding in report.findings[:MOST_FINDINGS]],
+        [wrapped(f"Warning: {warning}") for warning in report.warnings],
+        *map(aligned, tables(report)),
+        [wrapped(note) for note in [legend(report), *notes(report)]],
+    ]
+    return "\n\n".join("\n".join(lines) for lines in sections if lines)

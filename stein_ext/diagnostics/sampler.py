@@ -1,0 +1,113 @@
+"""One call that says whether a sampler is right, and where it is wrong."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from stein_ext._util.inputs import BackendName, as_level, check_generator, check_run_options
+from stein_ext.diagnostics import _findings, _mistakes
+from stein_ext.diagnostics._evidence import Evidence
+from stein_ext.diagnostics._run import Run, as_run
+from stein_ext.diagnostics.convergence import rhat_and_ess
+from stein_ext.diagnostics.report import ChainSummary, ParameterSummary, Report, Verdict
+
+_LEAST_DRAWS, _DRAWS_IN_THE_TAIL, _LEAST_ALPHA = 999, 20, 1e-4
+_FINDING_SHARE = 1 / 2  # of alpha, so that a right run seldom has a finding
+
+
+def check(
+    x: Any,
+    score: Any = None,
+    *,
+    names: Any = None,
+    alpha: float = 0.05,
+    divergences: Sequence[int] | None = None,
+    generator: torch.Generator | None = None,
+    backend: BackendName = "auto",
+) -> Report:
+    """Check whether a sampler's draws come from the model whose score is `score`.
+
+    `x` is `(n, d)`, `(chains, n, d)`, a list of chains of any lengths, or `Draws`, which brings its scores and names.
+    It must be unconstrained, and without warm-up. The rows may be independent or not, and in any units.
+    `divergences` counts those of each chain, for the report.
+
+    >>> x = torch.randn(4, 500, 2, generator=torch.Generator().manual_seed(0))
+    >>> report = check(x * torch.tensor([1.0, 0.7]), torch.neg, names=["mu", "log sigma"])
+    >>> report.verdict, report.findings[0].name, report.findings[0].kind
+    ('fail', 'log sigma', 'scale')
+    """
+    check_run_options(backend)
+    check_generator(generator)
+    if (alpha := as_level(alpha)) < _LEAST_ALPHA:
+        raise ValueError(f"alpha must be at least {_LEAST_ALPHA:g}, not {alpha:g}")
+    whole = as_run(x, score, names, divergences, backend)
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        run, fixed = _without_fixed_parameters(whole)
+        evidence = Evidence.of(run, max(_LEAST_DRAWS, math.ceil(_DRAWS_IN_THE_TAIL / alpha) - 1), generator, backend)
+        return _report(run, evidence, alpha, fixed)
+
+
+def _without_fixed_parameters(run: Run) -> tuple[Run, list[str]]:
+    """A constant column is fixed if its score is zero. If not, it is stuck, and stays in to fail."""
+    constant = (run.x == run.x[0]).all(0)
+    fixed = constant & ~run.scores.any(0) if constant.any() and not constant.all() else torch.zeros_like(constant)
+    if not fixed.any():
+        return run, []
+    names = _mistakes.listed([name for name, is_fixed in zip(run.names, fixed, strict=True) if is_fixed])
+    message = (
+        f"left out as fixed, being constant with a score of zero: {names}. If it should vary, the sampler is stuck."
+    )
+    return run.columns((~fixed).nonzero()[:, 0].tolist()), [message]
+
+
+def _report(run: Run, evidence: Evidence, alpha: float, warnings: list[str]) -> Report:
+    rhat, ess = rhat_and_ess(run.x.split(run.lengths))
+    stays, standard, rejects = _findings.long_stays(run), evidence.standard, evidence.joint.pvalue <= alpha
+    frozen = [stay for stay in stays if stay.is_most_of_it]
+    too_short, unlike = _mistakes.unjudgeable(run, evidence, rhat, ess)
+    (swapped, is_void), warm_up = _mistakes.swapped_axes(run, standard), _mistakes.warm_up(run, standard)
+    verdict: Verdict = "pass"
+    if rejects and not (too_short or is_void):
+        verdict = "fail"
+    elif too_short or is_void or unlike or stays or warm_up:
+        verdict = "inconclusive"
+
+    level, findings = alpha * _FINDING_SHARE, []
+    if verdict != "pass":
+        findings = _findings.chain_findings(evidence, run, frozen, level)
+        warnings = [*_mistakes.wrong_sign(standard), *warnings]
+    if verdict == "fail" and not frozen:  # a frozen chain puts every parameter wrong
+        singles = _findings.parameter_findings(evidence, run, level)
+        others = _findings.overall_finding(evidence, level) + _findings.pair_findings(evidence, run, level)
+        findings += sorted(singles + others, key=lambda finding: finding.pvalue)
+        named = {finding.name for finding in findings}
+        warnings += _mistakes.constrained_values(
+            run, standard, [k for k, name in enumerate(run.names) if name in named]
+        )
+    warnings += swapped + warm_up + too_short
+    if not frozen:
+        warnings += _mistakes.sticking(run, standard, stays[0]) if stays else unlike
+    if run.divergences and (count := sum(run.divergences)):
+        warnings.append(
+            f"{count:,} of the {len(run.x):,} draws diverged, so the sampler may be missing a region of high "
+            "curvature, such as the neck of a funnel. Reparametrise, or take smaller steps."
+        )
+
+    chains = zip(
+        run.lengths, _findings.blame(evidence).tolist(), run.divergences or [None] * len(run.lengths), strict=True
+    )
+    parameters = zip(
+        run.names, rhat.tolist(), ess.tolist(), _findings.relative_sizes(evidence, alpha).tolist(), strict=True
+    )
+    return Report(
+        verdict=verdict,
+        pvalue=evidence.joint.pvalue,
+        alpha=alpha,
+        findings=tuple(findings),
+        warnings=tuple(warnings),
+        chains=tuple(ChainSummary(f"chain {index}", *each) for index, each in enumerate(chains)),
+        parameters=tuple(ParameterSummary(*each) for each in parameters),
+        detectable_shift=_findings.detectable_shift(evidence, alpha),
+    )
