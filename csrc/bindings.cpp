@@ -164,6 +164,13 @@ void bind_structs(py::module_& module) {
                 REQUIRED(a), REQUIRED(b), REQUIRED(out));
   }
   {
+    using S = CompactJob;
+    bind_struct(module, "CompactJob", REQUIRED(goal), REQUIRED(statistic), REQUIRED(n), REQUIRED(d),
+                REQUIRED(is_double), REQUIRED(profile), REQUIRED(beta), REQUIRED(gain),
+                REQUIRED(length), REQUIRED(upstream), REQUIRED(x), REQUIRED(score), REQUIRED(out),
+                OPTIONAL(scratch));
+  }
+  {
     using S = Context;
     bind_struct(module, "Context", REQUIRED(threads), OPTIONAL(device), OPTIONAL(stream));
   }
@@ -217,6 +224,14 @@ void bind(py::module_& module) {
       .value("identity", Metric::identity)
       .value("diagonal", Metric::diagonal)
       .value("dense", Metric::dense);
+  py::enum_<Goal>(module, "Goal", py::module_local())
+      .value("value", Goal::value)
+      .value("gradient", Goal::gradient)
+      .value("witness", Goal::witness);
+  py::enum_<Statistic>(module, "Statistic", py::module_local())
+      .value("u", Statistic::u)
+      .value("v", Statistic::v)
+      .value("root", Statistic::root);
   py::enum_<Side>(module, "Side", py::module_local())
       .value("owners", Side::owners)
       .value("sources", Side::sources);
@@ -245,11 +260,15 @@ void bind(py::module_& module) {
   bind_call(backend, "rbm_score", &Backend::rbm_score);
   bind_call(backend, "distances", &Backend::distances);
   bind_call(backend, "product", &Backend::product);
+  bind_call(backend, "compact_bytes", &Backend::compact_bytes);
+  bind_call(backend, "compact", &Backend::compact);
 
   module.def("cpu_backends", cpu_backends);
   module.def("prefer_huge_pages", prefer_huge_pages);
   module.def("cuda_backend", cuda_backend);
   module.attr("OWNER_ALIGNMENT") = kOwnerAlignment;
+  module.attr("DONE") = kDone;
+  module.attr("DECLINED") = kDeclined;
   module.attr("WORD_ROWS") = kWordRows;
   module.attr("SOURCE_ALIGNMENT") = kSourceAlignment;
   module.attr("DISTANCE_PADDING") = kDistancePadding;

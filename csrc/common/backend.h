@@ -150,6 +150,30 @@ struct ProductJob {
   Strided out;  // (batch, n, m), with a column_step of 1
 };
 
+enum class Goal { value, gradient, witness };
+enum class Statistic { u, v, root };
+
+// One unweighted square problem without a preconditioner, from its inputs to its result.
+struct CompactJob {
+  Goal goal;
+  Statistic statistic;
+  Index n;
+  Index d;
+  bool is_double;
+  Profile profile;
+  double beta;
+  double gain;
+  double length;    // stretch * bandwidth
+  double upstream;  // of the gradient
+  Address x;        // T (n, d)
+  Address score;    // T (n, d)
+  Address out;      // T: (1); (2, n, d), in the points and the scores; or (n, d)
+  Address scratch;  // Backend::compact_bytes, kept from one call to the next
+};
+
+// What Backend::compact returns when it has no further step to take.
+constexpr Index kDone = -1, kDeclined = -2;
+
 // Where to run: `threads` on the CPU; `device` and `stream` on a GPU.
 struct Context {
   int threads;
@@ -167,6 +191,9 @@ struct Backend {
   void (*rbm_score)(const RbmJob&, const Context&);
   void (*distances)(const DistanceJob&, const Context&);  // null on a GPU
   void (*product)(const ProductJob&, const Context&);     // null on a GPU
+  Index (*compact_bytes)(const CompactJob&);              // null on a GPU
+  // Takes some tens of milliseconds of steps from this one, the first being 0. Returns the next.
+  Index (*compact)(const CompactJob&, Index step, const Context&);
   bool sides_share_workspace;
 };
 

@@ -32,18 +32,23 @@ struct Trust {
 
 // `roughness` is the engine's rounding error relative to a chain of fused multiply-adds.
 template <class T>
-Trust<T> trust_for(const Problem& problem, double roughness) {
+Trust<T> trust_for(Profile profile, double beta, double d, bool has_few_pairs, double roughness) {
   double sensitivity = 0;
-  with_profile(problem.profile, problem.beta, [&](auto phi) { sensitivity = phi.sensitivity(); });
-  const double d = double(problem.d);
+  with_profile(profile, beta, [&](auto phi) { sensitivity = phi.sensitivity(); });
   // Engines sum in blocks, so the error of a dot product stops growing with d.
   const double rounding = roughness * (2 + std::sqrt(lesser(d, 256.0)) / 2);
   // The ratio of the promised tolerance to the unit roundoff, with a margin for three sigma.
-  const double budget = problem.is_double ? 2e5 : 48;
+  const double budget = sizeof(T) == 8 ? 2e5 : 48;
   // Among few pairs one cancelling value can be the whole sum; a steep power magnifies even the
   // rounding of 1 + r. Neither depends on the norms.
-  const bool never = problem.owners.n * problem.sources.n <= 32 * 32 || sensitivity > budget / 5;
+  const bool never = has_few_pairs || sensitivity > budget / 5;
   return {T(never ? -1 : budget / (rounding * (sensitivity + 1 / d))), T(1 + d)};
+}
+
+template <class T>
+Trust<T> trust_for(const Problem& problem, double roughness) {
+  const bool has_few_pairs = problem.owners.n * problem.sources.n <= 32 * 32;
+  return trust_for<T>(problem.profile, problem.beta, double(problem.d), has_few_pairs, roughness);
 }
 
 // A layout lists a point's kProducts features, and its kTerms sums over the coordinates, which

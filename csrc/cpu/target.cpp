@@ -1,4 +1,5 @@
 // The CPU kernels as a Backend. This file is compiled once per instruction set.
+#include "cpu/compact.h"
 #include "cpu/dense.h"
 #include "cpu/distances.h"
 #include "cpu/forms.h"
@@ -157,9 +158,18 @@ void run_distances(const DistanceJob& job, const Context& context) {
 }  // namespace
 
 const Backend& backend() {
-  static const Backend table{
-      STEIN_NAME_OF(STEIN_TARGET), workspace_bytes, prepare,       scratch_bytes, run,
-      rbm_scratch_bytes,           run_rbm,         run_distances, product,       true};
+  static const Backend table{STEIN_NAME_OF(STEIN_TARGET),
+                             workspace_bytes,
+                             prepare,
+                             scratch_bytes,
+                             run,
+                             rbm_scratch_bytes,
+                             run_rbm,
+                             run_distances,
+                             product,
+                             compact_bytes,
+                             compact,
+                             true};
   return table;
 }
 

@@ -37,9 +37,9 @@ Index rbm_scratch_bytes(const RbmJob&, const Context&) { return 0; }
 }  // namespace
 
 const Backend& backend() {
-  static const Backend table{
-      "cuda",    workspace_bytes, prepare, scratch_bytes, run, rbm_scratch_bytes,
-      rbm_score, nullptr,         nullptr, false};
+  static const Backend table{"cuda",  workspace_bytes,   prepare,   scratch_bytes,
+                             run,     rbm_scratch_bytes, rbm_score, nullptr,
+                             nullptr, nullptr,           nullptr,   false};
   return table;
 }
 

@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stein_ext._backends.compact import Compact
 from stein_ext._backends.problem import Problem, Pull, Sample
+from stein_ext._backends.profiles import native_name
 from stein_ext._util.packing import WORD_ROWS
 from stein_ext._util.progress import Progress
 from stein_ext._util.ranges import cut
@@ -77,6 +79,7 @@ class Launcher:
         assert (module.OWNER_ALIGNMENT, module.WORD_ROWS) == (ROW_ALIGNMENT, WORD_ROWS), "rebuild the native module"
         self._module, self._kernels, self._device = module, kernels, device
         self._on_gpu = kernels.name == "cuda"
+        self.compact = None if self._on_gpu else Compact(module, kernels)
         self._has_stream = device.type == "cuda"  # the tests also run the CUDA kernels on the host
 
     def _run(self, problem: Problem, job: Job, progress: Progress) -> None:
@@ -129,13 +132,12 @@ class Launcher:
     def _problem(self, problem: Problem, job: Job, items: range, centre: Tensor | None) -> Any:
         module, metric, first, x = self._module, problem.metric, items.start, problem.rows.x
         dense = metric is not None and metric.precision.ndim == 2
-        profile = "imq_half" if problem.profile == "imq" and problem.beta == -0.5 else problem.profile
         return module.Problem(
             batch=len(items),
             d=x.shape[2],
             is_double=x.dtype == torch.float64,
             with_features=job.with_features,
-            profile=getattr(module.Profile, profile),
+            profile=getattr(module.Profile, native_name(problem.profile, problem.beta)),
             beta=problem.beta,
             gain=problem.gain,
             stretch=problem.stretch,

@@ -50,3 +50,8 @@ def profile_named(name: str) -> Profile:
     if name not in PROFILES:
         raise ValueError(f"profile must be one of {', '.join(map(repr, PROFILES))}, not {name!r}")
     return PROFILES[name]
+
+
+def native_name(profile: str, beta: float) -> str:
+    """IMQ's default power has code of its own."""
+    return "imq_half" if profile == "imq" and beta == -0.5 else profile

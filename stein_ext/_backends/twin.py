@@ -124,6 +124,7 @@ def _tiles(
 class Twin:
     """The reference for each kernel. Sums come back in float64."""
 
+    compact = None  # a short cut of the native kernels, to results that the methods here specify
     witness = staticmethod(direct.witness)
     pullback = staticmethod(direct.pullback)
     thin = staticmethod(direct.thin)

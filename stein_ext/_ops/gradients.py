@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from stein_ext._ops.library import Gradients, KernelArguments
-from stein_ext._ops.pullbacks import discrepancy_backward, matrix_backward, witness_backward
+from stein_ext._ops.pullbacks import discrepancy_backward, matrix_backward, sample_gradients, witness_backward
 
 
 def _unpacked(packed: Tensor, bandwidth: Tensor, position: str = "x", score: str = "score") -> Gradients:
@@ -24,6 +24,8 @@ def discrepancy_gradients(
     kernel: KernelArguments,
     *options: Any,
 ) -> Gradients:
+    if weights is None and wanted <= {"x", "score"}:
+        return dict(zip(("x", "score"), sample_gradients(upstream, x, score, *kernel, *options).unbind(1), strict=True))
     packed = discrepancy_backward(upstream, x, score, weights, *kernel, *options)
     gradients = _unpacked(packed, kernel.bandwidth)
     if weights is not None:

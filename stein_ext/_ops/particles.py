@@ -11,6 +11,7 @@ from stein_ext._backends.problem import Problem, Summand
 from stein_ext._ops.checks import make_problem, make_witness_problem, without_overflow
 from stein_ext._ops.gradients import witness_gradients
 from stein_ext._ops.library import KERNEL, OPTIONS, KernelArguments, define
+from stein_ext._ops.shortcut import compactly
 from stein_ext._ops.weights import with_relative_weights
 from stein_ext._util.checks import ResultOverflowError, check_fits, is_finite
 from stein_ext._util.progress import Progress
@@ -31,6 +32,13 @@ def witness(
     weights: Tensor | None,
 ) -> Tensor:
     """(batch, m, d): meanⱼ wⱼ [k(xⱼ, z) sⱼ + ∇ k(xⱼ, z)] at each row z of `at`."""
+    is_square = at.data_ptr() == x.data_ptr() and (at.shape, at.stride(), at.dtype) == (x.shape, x.stride(), x.dtype)
+    if (
+        is_square
+        and weights is None
+        and (field := compactly("witness", x, score, kernel, backend, progress)) is not None
+    ):
+        return field
     problem, weights, largest = with_relative_weights(make_witness_problem(x, score, at, kernel), weights, "weights")
 
     def compute(problem: Problem) -> Tensor:

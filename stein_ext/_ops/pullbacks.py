@@ -1,6 +1,7 @@
 """The ops of the backward passes. Each returns (batch, rows, 2d + 2): per row, the gradient in its position
 and in its score, then in its relative weight, and its share of h ∂/∂h."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -12,6 +13,7 @@ from stein_ext._backends import Backend, select
 from stein_ext._backends.problem import Problem, Pull, RowGradients, Sample
 from stein_ext._ops.checks import make_problem, make_witness_problem, without_overflow
 from stein_ext._ops.library import KERNEL, OPTIONS, SAMPLES, KernelArguments, define
+from stein_ext._ops.shortcut import compactly
 from stein_ext._ops.weights import Weighting, with_relative_weights
 from stein_ext._util.checks import check_finite, check_tensor
 from stein_ext._util.progress import Progress
@@ -81,6 +83,28 @@ def discrepancy_backward(
         return RowGradients(sums.x, sums.score, 2 * scale * (sums.value - value * partners), each * sums.bandwidth)
 
     return _packed(compute, problem.widened() if is_delicate else problem, x)
+
+
+@define(
+    f"_sample_gradients(Tensor upstream, Tensor x, Tensor score, {KERNEL}, str statistic, {OPTIONS})",
+    fake=lambda _, x, *__: x.new_empty(x.shape[0], 2, *x.shape[1:]),
+)
+def sample_gradients(
+    upstream: Tensor,
+    x: Tensor,
+    score: Tensor,
+    kernel: KernelArguments,
+    statistic: str,
+    backend: str,
+    progress: bool | None,
+) -> Tensor:
+    """(batch, 2, n, d): an unweighted discrepancy's, in the points and the scores alone, as a training step wants."""
+    if upstream.shape == (1,) and math.isfinite(scale := upstream.item()):
+        gradients = compactly("gradient", x, score, kernel, backend, progress, statistic, scale)
+        if gradients is not None:
+            return gradients
+    packed = discrepancy_backward(upstream, x, score, None, *kernel, statistic, backend, progress)
+    return torch.stack(packed[..., :-2].chunk(2, 2), 1)
 
 
 def _add_diagonal(sums: RowGradients, problem: Problem, w: Tensor) -> None:

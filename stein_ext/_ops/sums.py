@@ -11,6 +11,7 @@ from stein_ext._backends.problem import Problem
 from stein_ext._ops.checks import make_problem, without_overflow
 from stein_ext._ops.gradients import discrepancy_gradients
 from stein_ext._ops.library import KERNEL, OPTIONS, KernelArguments, define
+from stein_ext._ops.shortcut import compactly
 from stein_ext._ops.weights import Weighting, with_relative_weights
 from stein_ext._util.checks import check_device
 from stein_ext._util.packing import WORD_ROWS
@@ -34,6 +35,8 @@ def discrepancy(
     progress: bool | None,
 ) -> Tensor:
     """(batch,): the U-statistic ('u'), the V-statistic ('v') or its square root ('root')."""
+    if weights is None and (result := compactly("value", x, score, kernel, backend, progress, statistic)) is not None:
+        return result
     problem = make_problem(x, score, kernel)
     weights, mass, is_delicate = Weighting.of(weights, x, statistic)
     problem, unbiased = problem.widened() if is_delicate else problem, statistic == "u"

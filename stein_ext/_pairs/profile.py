@@ -37,9 +37,6 @@ def _leaves(tensor: Tensor) -> list[Tensor]:
 class UserProfile:
     def __init__(self, function: Callable[[Tensor], Tensor], device: torch.device) -> None:
         self._function = function
-        weights = list(function.parameters()) if isinstance(function, torch.nn.Module) else []
-        if any(weight.ndim > 1 and weight.dtype == torch.float32 for weight in weights):  # a layer takes no float64
-            self._function = lambda r: function(r.float()).to(r.dtype)
         with torch.inference_mode(False), torch.enable_grad():
             r = torch.tensor(_PROBES, dtype=torch.float64, device=device)
             try:
@@ -48,9 +45,20 @@ class UserProfile:
                 raise NotImplementedError(
                     "Radial does not run under torch.func or vmap: use backward(), and give ksd a batch"
                 ) from error
-            self.parameters = _leaves(self._checked(r))
+            try:
+                values = self._checked(r)
+            except RuntimeError:  # as from a product with float32 weights, which takes no float64
+                self._function = lambda r: function(r.float()).to(r.dtype)
+                values = self._checked(r)
+            self.parameters = _leaves(values)
         with torch.no_grad():
             self._probes, self._values = r, torch.stack(self.derivatives(r))
+            # Such as 1 / exp(r) overflows on its way to nothing, so it is held where it has become negligible.
+            last = int(self._values.isfinite().all(0).cumprod(0).sum()) - 1
+            if 0 < last < len(r) - 1 and self._values[0, last].abs() < 1e-16 * self._values[0, 0]:
+                unheld = self._function
+                self._function = lambda r: unheld(r.clamp(max=_PROBES[last]))
+                self._values = torch.stack(self.derivatives(r))
         value, first, second = self._values.cpu().numpy()
         self._check(value, first, second)
         # As in csrc/common/profiles.h: the relative change of u per unit of error in r.

@@ -16,6 +16,7 @@ from stein_ext.diagnostics.report import Finding
 
 _POWER_MARGIN = 0.84  # standard errors, for a power of 0.8
 _CANDIDATE_PAIRS, _MOST_PAIRS = 500, 20
+_GROSS_SCALE = 0.35  # the logarithm of a ratio of spreads
 _MOST_COLUMNS_PAIRED = 3000
 _ROWS_PER_COLUMN = 20  # to regress the scores on the points
 _SHORTEST_STAY, _STAY_MARGIN = 15, 5
@@ -88,8 +89,10 @@ def parameter_findings(evidence: Evidence, run: Run, level: float) -> list[Findi
         own = evidence.joint.pvalues(each[index, :, k].contiguous())
         excess = _t_of(view.blocks[:, :, k]).abs() * (own <= own.min())
         kind = int(excess.argmax())
+        if kind > 1 and own[1] <= level and abs(math.log(_sized(evidence, view, 1, k)[0] + 1e-300)) > _GROSS_SCALE:
+            kind = 1  # which distorts the other equations of shape
         size, words = _sized(evidence, view, kind, k)
-        ranked.append((excess[kind].item(), Finding(run.names[k], KINDS[kind], size, pvalues[k].item(), words)))
+        ranked.append((excess.max().item(), Finding(run.names[k], KINDS[kind], size, pvalues[k].item(), words)))
     return [finding for _, finding in sorted(ranked, key=lambda pair: (pair[1].pvalue, -pair[0]))]
 
 

@@ -17,6 +17,8 @@ from stein_ext.diagnostics._run import Run
 _LEAST_ESS, _LEAST_ESS_PER_CHAIN = 20, 7
 _MOST_RHAT, _SUSPECT_RHAT = 1.2, 1.05
 _FIRST_DRAWS = 3
+_LAYOUT = "The parameters come last, so one parameter's (chains, draws) must be passed as x[..., None]."
+_DEEPEST = 150  # a normal coordinate at 12 standard deviations
 
 
 def listed(names: Sequence[str]) -> str:
@@ -53,10 +55,19 @@ def swapped_axes(run: Run, standard: Standard) -> tuple[list[str], bool]:
         )
         return [message], across > max(0.05, 4 / math.sqrt(chains * n))
     if d > 10 * n and n < 50:
+        return [f"x has only {n} draws of {d:,} parameters, so its axes may be swapped. {_LAYOUT}"], True
+    if chains == 1 and d >= 4 * n and _are_alike(standard):
         return [
-            f"x has only {n} draws of {d:,} parameters, so its axes may be swapped: the parameters come last."
+            f"the {d:,} columns of x look like the draws of {n} chains, so its axes may be swapped. {_LAYOUT}"
         ], True
     return [], False
+
+
+def _are_alike(standard: Standard) -> bool:
+    """Whether neighbouring columns are correlated, though their scores are not opposed as a model's would then be."""
+    return all(
+        (values[:, 1:] * values[:, :-1]).sum() > 0.1 * values.square().sum() for values in (standard.z, standard.scores)
+    )
 
 
 def constrained_values(run: Run, standard: Standard, suspects: Sequence[int]) -> list[str]:
@@ -80,9 +91,28 @@ def constrained_values(run: Run, standard: Standard, suspects: Sequence[int]) ->
     ]
 
 
+def wild_draws(run: Run, standard: Standard) -> list[str]:
+    """Draws where the model has next to no mass. They swamp the equations' variance, and so would blind the check.
+
+    -sᵀ(x - centre) has the mean d. A right sample makes it huge only at a tight mode, and then on both sides of zero.
+    """
+    depths, d = -(standard.scores * standard.z).sum(1), run.x.shape[1]
+    bar = max(_DEEPEST + 4 * d, -10 * depths.min().item(), 10 * float(np.quantile(depths.numpy(), 0.7)))
+    rows = (depths > bar).nonzero()[:, 0].numpy()
+    if not len(rows):
+        return []
+    chain = int(np.searchsorted(run.ends, rows[0], "right"))
+    first = rows[0] - run.ends[chain] + run.lengths[chain]
+    cause = "warm-up seems to be left in: " if first == 0 else ""
+    return [
+        f"{cause}the model has almost no mass at {len(rows):,} of the draws, from draw {first:,} of chain {chain} on. "
+        "Drop any warm-up and initial points, and pass the chains separately."
+    ]
+
+
 def warm_up(run: Run, standard: Standard) -> list[str]:
     """Chains whose first draws are far wilder, in position or in score, than any in the later halves."""
-    if min(run.lengths) < 10 * _FIRST_DRAWS:
+    if max(run.lengths) < 10 * _FIRST_DRAWS:
         return []
     late = torch.cat([torch.arange(length) >= length // 2 for length in run.lengths])
     bars = []
@@ -133,11 +163,10 @@ def unjudgeable(run: Run, evidence: Evidence, rhat: np.ndarray, ess: np.ndarray)
             f"{worth[slowest]:.0f} independent ones. Run them for longer."
         ], []
     # Where chains mix slowly, R-hat² - 1 is about χ² / (their worth).
-    expected = (
-        3 * chdtri(2 * chains - 1, 0.01 / len(rhat)) / np.minimum(worth, n / np.maximum(1, 2 * np.median(memory)))
-    )
-    unlike = (rhat > _SUSPECT_RHAT) & (rhat**2 - 1 > expected) | (rhat > _MOST_RHAT) & (min(run.lengths) >= 100)
-    unlike |= ess < _LEAST_ESS / 2 + min(_LEAST_ESS / 2, n / 100)
+    spread = chdtri(2 * chains - 1, 0.01 / len(rhat))
+    expected = 3 * spread / np.minimum(worth, n / np.maximum(1, 2 * np.median(memory)))
+    unlike = (rhat > _SUSPECT_RHAT) & (rhat**2 - 1 > expected) | (rhat > _MOST_RHAT) | (ess < _LEAST_ESS)
+    unlike &= rhat**2 - 1 > 1.5 * spread / n  # which independent rows give by chance
     if not unlike.any():
         return [], []
     worst = int(np.where(unlike, rhat, 0).argmax())

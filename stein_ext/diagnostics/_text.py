@@ -1,5 +1,6 @@
 """A report in words, and as plain text."""
 
+import itertools
 import math
 import textwrap
 from typing import TYPE_CHECKING
@@ -62,15 +63,14 @@ def tables(report: "Report") -> list[list[list[str]]]:
     for each in worst_parameters(report):
         parameters.append([each.name, f"{each.evidence:.2f}", number(each.rhat, ".3f"), number(each.ess, ",.0f")])
     has_divergences = report.chains[0].divergences is not None
-    if len(report.chains) == 1 and not has_divergences:
+    has_blame = len(report.chains) > 1 and not report.passed
+    if not (has_blame or has_divergences):
         return [parameters]
     chains = [["Chain", "Draws", "Blame", "Divergences"]]
     shown = report.chains if len(report.chains) <= _MOST_CHAINS else sorted(report.chains, key=lambda each: -each.blame)
     for chain in shown[:_MOST_CHAINS]:
-        chains.append(
-            [chain.name, f"{chain.draws:,}", "-" if report.passed else f"{chain.blame:.0%}", str(chain.divergences)]
-        )
-    return [parameters, [row[: 3 + has_divergences] for row in chains]]
+        chains.append([chain.name, f"{chain.draws:,}", f"{chain.blame:.0%}", str(chain.divergences)])
+    return [parameters, [list(itertools.compress(row, [True, True, has_blame, has_divergences])) for row in chains]]
 
 
 def legend(report: "Report") -> str:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from stein_ext._util.ranges import slices
-from stein_ext._util.spacing import evenly_spaced
 
 _VALUES_AT_ONCE = 2**20
 _FEWEST_DRAWS = 4
@@ -55,10 +54,10 @@ def _effective_size(z: np.ndarray, within: np.ndarray, pooled: np.ndarray) -> np
 def rhat_and_ess(chains: Sequence[Tensor]) -> tuple[np.ndarray, np.ndarray]:
     """For each column of the (n, d) chains, or NaN where undefined.
 
-    Chains of unequal length are thinned to the shortest, leaving out any under a tenth of the longest.
+    Chains of unequal length are cut to the shortest, less any under half of the longest. The ESS is then scaled up.
     """
     longest, d = max(map(len, chains)), chains[0].shape[1]
-    chains = [chain for chain in chains if 10 * len(chain) >= longest]
+    total, chains = sum(map(len, chains)), [chain for chain in chains if 2 * len(chain) >= longest]
     n, (rhat, ess) = min(map(len, chains)), np.full((2, d), np.nan)
     if n < _FEWEST_DRAWS:
         return rhat, ess
@@ -67,7 +66,7 @@ def rhat_and_ess(chains: Sequence[Tensor]) -> tuple[np.ndarray, np.ndarray]:
         (torch.arange(2 * count - 1, dtype=torch.float64) / 2 + 5 / 8) / (count + 1 / 4)
     ).numpy()
     for columns in slices(d, max(1, _VALUES_AT_ONCE // count)):
-        whole = [chain.numpy()[evenly_spaced(len(chain), n), columns].T for chain in chains]
+        whole = [chain.numpy()[-n:, columns].T for chain in chains]
         values = np.stack([part for chain in whole for part in (chain[:, :half], chain[:, -half:])], 1).astype(float)
         bulk = _normal_scores(values, table)
         tails = _normal_scores(np.abs(values - np.median(values.reshape(len(values), -1), 1)[:, None, None]), table)
@@ -75,4 +74,4 @@ def rhat_and_ess(chains: Sequence[Tensor]) -> tuple[np.ndarray, np.ndarray]:
             (within, pooled), (tail_within, tail_pooled) = _variances(bulk), _variances(tails)
             rhat[columns] = np.sqrt(np.fmax(pooled / within, tail_pooled / tail_within))
             ess[columns] = _effective_size(bulk, within, pooled)
-    return rhat, ess
+    return rhat, ess * (total / (n * len(chains)))

@@ -68,17 +68,18 @@ def _report(run: Run, evidence: Evidence, alpha: float, warnings: list[str]) -> 
     frozen = [stay for stay in stays if stay.is_most_of_it]
     too_short, unlike = _mistakes.unjudgeable(run, evidence, rhat, ess)
     (swapped, is_void), warm_up = _mistakes.swapped_axes(run, standard), _mistakes.warm_up(run, standard)
+    wild = _mistakes.wild_draws(run, standard)
     verdict: Verdict = "pass"
     if rejects and not (too_short or is_void):
         verdict = "fail"
-    elif too_short or is_void or unlike or stays or warm_up:
+    elif too_short or is_void or unlike or stays or warm_up or wild:
         verdict = "inconclusive"
 
     level, findings = alpha * _FINDING_SHARE, []
     if verdict != "pass":
         findings = _findings.chain_findings(evidence, run, frozen, level)
         warnings = [*_mistakes.wrong_sign(standard), *warnings]
-    if verdict == "fail" and not frozen:  # a frozen chain puts every parameter wrong
+    if verdict == "fail" and not (frozen or wild):  # either puts every parameter wrong
         singles = _findings.parameter_findings(evidence, run, level)
         others = _findings.overall_finding(evidence, level) + _findings.pair_findings(evidence, run, level)
         findings += sorted(singles + others, key=lambda finding: finding.pvalue)
@@ -86,7 +87,7 @@ def _report(run: Run, evidence: Evidence, alpha: float, warnings: list[str]) -> 
         warnings += _mistakes.constrained_values(
             run, standard, [k for k, name in enumerate(run.names) if name in named]
         )
-    warnings += swapped + warm_up + too_short
+    warnings += swapped + (warm_up or wild) + too_short
     if not frozen:
         warnings += _mistakes.sticking(run, standard, stays[0]) if stays else unlike
     if run.divergences and (count := sum(run.divergences)):

@@ -87,7 +87,7 @@ def choose_kernel(kernel: Any, reference: Reference, scores: Tensor) -> Kernel:
 def resolve_kernel(kernel: Kernel, reference: Reference) -> Kernel:
     """Resolves a chosen kernel, and says what it leaves out."""
     kernel = kernel._resolved(reference)
-    if isinstance(kernel, Whitened) and (columns := kernel.constant_columns):
+    if columns := sorted({k for each in kernel._tree() if isinstance(each, Whitened) for k in each.constant_columns}):
         shown = ", ".join(map(str, columns[:10])) + (", ..." if len(columns) > 10 else "")
         warn(
             f"x is constant in {'column' if len(columns) == 1 else 'columns'} {shown}, which the whitened kernel "

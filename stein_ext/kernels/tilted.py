@@ -47,8 +47,11 @@ class Tilted(Wrapper):
                 raise ValueError("weight must be computed from x by differentiable torch operations")
             return values.log().sum(), values
 
-        gradient, values = with_autograd(torch.func.grad(total, has_aux=True), x.flatten(0, 1))
-        values, gradient = values.reshape(x.shape[:2]).double(), gradient.reshape(x.shape)
+        # A network takes only its own dtype.
+        layers = list(self.weight.parameters()) if isinstance(self.weight, torch.nn.Module) else []
+        points = x.flatten(0, 1).to(layers[0].dtype if layers else x.dtype)
+        gradient, values = with_autograd(torch.func.grad(total, has_aux=True), points)
+        values, gradient = values.reshape(x.shape[:2]).double(), gradient.reshape(x.shape).to(x.dtype)
         if is_concrete(values):
             check_finite(values, "weight")
             if values.min() <= 0:

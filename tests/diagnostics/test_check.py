@@ -42,13 +42,14 @@ def seeded():
     "draw",
     [
         lambda: normal(torch.randn(300, 1)),
+        lambda: normal(torch.randn(60, 200)),
         lambda: log_gamma(torch.randn(400, 20)),
         lambda: in_units(*normal(chains(500, 3, 0.8))),
         lambda: log_gamma(chains(500, 3, -0.8)),
         lambda: normal(oscillating(500, 2)),
         lambda: normal(chains(100, 2, 0.5, 32).transpose(0, 1).flatten(0, 1)),
     ],
-    ids=["independent", "skewed", "badly scaled", "antithetic", "oscillating", "interleaved"],
+    ids=["independent", "wide", "skewed", "badly scaled", "antithetic", "oscillating", "interleaved"],
 )
 def test_the_level(draw):
     reports = [se.check(*draw(), alpha=0.1) for _ in range(150)]
@@ -62,6 +63,7 @@ def test_the_level(draw):
     [
         (lambda z: z - 0.3, "location", -0.3, "sd too low"),
         (lambda z: 1.3 * z, "scale", 1.3, "% too wide"),
+        (lambda z: 4 * z, "scale", 4, "times too wide"),
         (lambda z: z / 5, "scale", 0.2, "times too narrow"),
         (lambda z: z.sign() * torch.special.erfc(z.abs() / 2**0.5).log().neg() / 2**0.5, "tails", None, "too heavy"),
         (lambda z: (z + 0.2 * (z * z - 1)) / 1.04, "skew", None, "to the right"),
@@ -118,6 +120,7 @@ def test_every_form_of_input(device):
         )
     uneven = se.check([x[0], x[1, :200], x[2, :333]], lambda x: 0.5 - x)
     assert (uneven.verdict, [chain.draws for chain in uneven.chains]) == ("fail", [500, 200, 333])
+    assert uneven.ess == pytest.approx(1033 / 3, rel=0.4)
     assert len(se.check([x[0, :, 0], x[1, :400, 0]], torch.neg).chains) == 2
 
 
@@ -187,6 +190,11 @@ def exponentiated():
         (lambda: (x := torch.empty(2000, 2).exponential_(), -torch.ones_like(x)), "look constrained"),
         (exponentiated, "look constrained"),
         (warm_up, "warm-up seems to be left in"),
+        (lambda: normal(warm_up()[0].flatten(0, 1)), "warm-up seems to be left in"),
+        (lambda: normal(chains().index_fill_(1, torch.tensor(0), 20)), "warm-up seems to be left in"),
+        (lambda: normal(chains().index_fill_(1, torch.tensor(77), 1e3)), "from draw 77 of chain 0"),
+        (lambda: normal(chains(50, 3, 0.99, 32)), "R-hat"),
+        (lambda: normal(chains(500, 1, 0.9, 64)[..., 0]), "x[..., None]"),
     ],
 )
 def test_what_cannot_pass_is_explained(draw, words):

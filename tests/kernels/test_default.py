@@ -61,6 +61,8 @@ def test_a_constant_column_is_named_and_a_stuck_one_rejected():
     with pytest.warns(se.ScalingWarning, match="constant in column 0,"):
         assert "constant_columns=[0]" in str(se.ksd_test(*with_a_constant(300, 3)))
     assert se.ksd_test(*with_a_constant(300, 3, force=1e-6)).reject
+    with pytest.warns(se.ScalingWarning, match="constant in column 0,"):
+        se.ksd_test(*with_a_constant(300, 3, force=1.0), 2 * se.Whitened())
 
 
 @pytest.mark.parametrize(("n", "d"), [(30, 5), (100, 2), (100, 40), (300, 100), (50, 500), (2000, 10)])

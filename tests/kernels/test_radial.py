@@ -145,3 +145,16 @@ def use(x):
 use(torch.randn(3000, 3, requires_grad=True)); before = peak()  # which fills the allocator's pools
 use(torch.randn(7000, 3, requires_grad=True)); print(peak() - before)"""
     assert int(subprocess.check_output([sys.executable, "-c", program])) < 7000**2 * 4 / 2
+
+
+@pytest.mark.parametrize("profile", [lambda r: 1 / torch.exp(r / 2), lambda r: torch.exp(-r) ** 0.5])
+def test_a_profile_may_overflow_where_it_has_vanished(profile):
+    x, s = oracle.sample(50, 2)
+    x[:5] += 1e3
+    oracle.assert_dense(se.stein_gram(x, s, se.Radial(profile, 1.0)), oracle.gram(se.RBF(1.0), x, s))
+
+
+def test_a_float32_network_as_the_weight_of_float64_points():
+    (x, s), net = oracle.sample(50, 2), torch.nn.Sequential(torch.nn.Linear(2, 1), torch.nn.Softplus())
+    got = se.ksd(x, s, se.Tilted(None, net))
+    torch.testing.assert_close(got, se.ksd(x, s, se.Tilted(None, net.double())), rtol=1e-5, atol=0)

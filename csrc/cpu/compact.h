@@ -1,0 +1,328 @@
+// The value, the gradient and the witness of a compact sample: one that lies within a few
+// bandwidths of its centre, as it does at the median. All three are then matrix products. At unit
+// bandwidth, with the pairs' coefficients A = phi, B = -2 phi' and R, and the rows P and S,
+//
+//   du/ds = A S - B P + (B 1) p                 which is also the witness
+//   du/dx = (R 1) p - R P + (B 1) s - B S
+//
+// For RBF, A = B = k and R = -(u + 2 k), so k (S - P) and (u + k) P serve. A step takes two blocks
+// of points, finds their pairs' coefficients once, and multiplies them by both blocks' rows.
+// Vectors run along d there, so few points in many dimensions keep the lanes and the threads busy.
+#pragma once
+
+#include <chrono>
+
+#include "cpu/compact_rows.h"
+
+namespace stein::STEIN_TARGET {
+
+template <class T>
+class CompactStep {
+  static constexpr Index kWidth = Strip<T>::kSize;
+
+ public:
+  // The owners' block is the sources', or a later one.
+  CompactStep(const CompactJob& job, const CompactRows<T>& rows, Index owner_block,
+              Index source_block)
+      : job_(job),
+        rows_(rows),
+        owners_(block(owner_block)),
+        sources_(block(source_block)),
+        strips_(ceil_div(owners_.end - owners_.begin, kWidth)) {}
+
+  void run(const Context& context) const {
+    const Index chunks = rows_.chunks;
+    for_each_task(strips_ * chunks, context, [&](Index task, int) {
+      const Index strip = strips_ - 1 - task / chunks;  // the tallest first
+      with_vectors(ceil_div(owners_in(strip), kLanes<T>),
+                   [&](auto vectors) { multiply_pairs<vectors.value>(strip, task % chunks); });
+      if (chunks == 1) find_coefficients(strip);
+    });
+    for (Index strip = 0; chunks > 1 && strip < strips_; ++strip) {
+      add_chunks(strip);
+      find_coefficients(strip);
+    }
+    if (!rows_.sums) return;
+    const Index groups = strips_ + (is_diagonal() ? 0 : kCompactBlock / kWidth);
+    const Index pieces = ceil_div(rows_.stride, kTaskColumns);
+    for_each_task(groups * pieces, context, [&](Index task, int) {
+      const Index group = task % groups, column = task / groups * kTaskColumns;
+      const Index first =
+          group < strips_ ? first_owner(group) : sources_.begin + (group - strips_) * kWidth;
+      gather(first, {column, lesser(column + kTaskColumns, rows_.stride)});
+    });
+  }
+
+ private:
+  static constexpr Index kTaskColumns = 8 * kWidth;
+
+  Range block(Index index) const {
+    return {index * kCompactBlock, lesser((index + 1) * kCompactBlock, rows_.n)};
+  }
+  bool is_diagonal() const { return owners_.begin == sources_.begin; }
+  Index first_owner(Index strip) const { return owners_.begin + strip * kWidth; }
+  Index owners_in(Index strip) const { return lesser(kWidth, owners_.end - first_owner(strip)); }
+  // A strip meets the sources before it, and its own points both ways round.
+  Index sources_of(Index strip) const {
+    return lesser(sources_.end, first_owner(strip) + kWidth) - sources_.begin;
+  }
+
+  template <class Visitor>
+  STEIN_INLINE static void with_vectors(Index count, Visitor visit) {
+    if (count == 1) return visit(std::integral_constant<int, 1>{});
+    if (count == 2) return visit(std::integral_constant<int, 2>{});
+    visit(std::integral_constant<int, kBlockVectors>{});
+  }
+
+  template <int kVectors>
+  __attribute__((noinline)) STEIN_FLATTEN void multiply_pairs(Index strip, Index chunk) const {
+    using V = Pack<T, kVectors>;
+    const Index stride = rows_.stride, count = owners_in(strip), height = sources_of(strip);
+    const Index begin = rows_.d * chunk / rows_.chunks, end = rows_.d * (chunk + 1) / rows_.chunks;
+    const Index piece = piece_of(end - begin);
+    alignas(64) T panel[kLongestDepth][V::kSize];
+    if (count < V::kSize) std::memset(panel, 0, piece * sizeof(panel[0]));
+    for (int f = 0; f < rows_.products; ++f) {
+      for (Index k = begin; k < end; k += piece) {
+        const Index depth = lesser(piece, end - k);
+        transpose(rows_.feature(f, first_owner(strip)) + k, stride, count, depth, &panel[0][0],
+                  V::kSize);
+        for (Index j = 0; j < height; j += kBlockRows) {
+          V sums[kBlockRows];
+          multiply<kBlockRows, T>(rows_.feature(f, sources_.begin + j) + k, stride, 1, &panel[0][0],
+                                  V::kSize, depth, sums);
+          T* out = rows_.tile(f, strip, chunk) + j * kWidth;
+          STEIN_UNROLL
+          for (int r = 0; r < kBlockRows; ++r, out += kWidth)
+            (k == begin ? sums[r] : V::load(out) + sums[r]).store(out);
+        }
+      }
+    }
+  }
+
+  // In squares of 16 bytes a side, which every target can shuffle.
+  STEIN_INLINE static void transpose(const T* from, Index stride, Index count, Index depth, T* to,
+                                     Index width) {
+    constexpr int kSide = 16 / sizeof(T);
+    using Part = typename VectorOf<T, 16>::Type;
+    // Rows and columns are padded, so a square may reach past the last of either.
+    for (Index i = 0; i < count; i += kSide) {
+      for (Index k = 0; k < depth; k += kSide) {
+        Part in[kSide], out[kSide];
+        STEIN_UNROLL
+        for (int e = 0; e < kSide; ++e) in[e] = load_vector<Part>(from + (i + e) * stride + k);
+        if constexpr (kSide == 2) {
+          out[0] = Part{in[0][0], in[1][0]};
+          out[1] = Part{in[0][1], in[1][1]};
+        } else {
+          const auto low = [](Part a, Part b) { return Part{a[0], b[0], a[1], b[1]}; };
+          const auto high = [](Part a, Part b) { return Part{a[2], b[2], a[3], b[3]}; };
+          const Part mixed[] = {low(in[0], in[2]), low(in[1], in[3]), high(in[0], in[2]),
+                                high(in[1], in[3])};
+          STEIN_UNROLL
+          for (int e = 0; e < 4; ++e)
+            out[e] = e % 2 ? high(mixed[e - 1], mixed[e]) : low(mixed[e], mixed[e + 1]);
+        }
+        STEIN_UNROLL
+        for (int e = 0; e < kSide; ++e)
+          std::memcpy(to + (k + e) * width + i, &out[e], sizeof(Part));
+      }
+    }
+  }
+
+  void add_chunks(Index strip) const {
+    using V = Pack<T, 1>;
+    for (int f = 0; f < rows_.products; ++f) {
+      for (Index j = 0; j < sources_of(strip); ++j) {
+        for (Index i = j * kWidth; i < j * kWidth + owners_in(strip); i += V::kSize) {
+          V sum(0);
+          for (Index chunk = 0; chunk < rows_.chunks; ++chunk)
+            sum = sum + V::load(rows_.tile(f, strip, chunk) + i);
+          sum.store(rows_.tile(f, strip) + i);
+        }
+      }
+    }
+  }
+
+  void find_coefficients(Index strip) const {
+    with_profile(job_.profile, job_.beta, [&](auto phi) {
+      const auto find =
+          job_.goal == Goal::value      ? &CompactStep::epilogue<Goal::value, decltype(phi)>
+          : job_.goal == Goal::gradient ? &CompactStep::epilogue<Goal::gradient, decltype(phi)>
+                                        : &CompactStep::epilogue<Goal::witness, decltype(phi)>;
+      for (Index lane = 0; lane < owners_in(strip); lane += kLanes<T>)
+        (this->*find)(phi, strip, lane);
+    });
+  }
+
+  // Puts one vector of owners' coefficients in place of their products: A, -B and R, or for RBF k
+  // and u + k.
+  template <Goal kGoal, class Phi>
+  __attribute__((noinline)) STEIN_FLATTEN void epilogue(Phi profile, Index strip,
+                                                        Index lane) const {
+    using V = Pack<T, 1>;
+    using M = Math<V>;
+    const Index owner = first_owner(strip) + lane, height = sources_of(strip);
+    const Index before = lesser(height, first_owner(strip) - sources_.begin);
+    const T *norms = rows_.terms, *drifts = norms + rows_.padded();
+    const V own_norm = V::load(norms + owner), own_drift = V::load(drifts + owner);
+    T *first = rows_.tile(0, strip) + lane, *second = rows_.tile(1, strip) + lane;
+    T* third = rows_.tile(rows_.products == 3 ? 2 : 1, strip) + lane;
+    T places[V::kSize];
+    for (int e = 0; e < V::kSize; ++e) places[e] = T(e);
+    const V place = V::load(places),
+            real = M::if_greater(V(double(rows_.n - owner)), place, V(1), V(0));
+    const Index first_source = sources_.begin;
+
+    // Returns the pairs' u.
+    const auto pairs = [&](Index j, V keep) -> V {
+      const Index at = j * kWidth;
+      const V positions = V::load(first + at);
+      const V r =
+          M::max(V(-2) * (positions + (own_norm + V::splat(norms[first_source + j]))), V(0));
+      const Derivatives<V> phi = profile(r);
+      const V factor = keep * phi.factor, slope = factor * phi.slope;
+      constexpr bool kRbf = std::is_same_v<Phi, Rbf>;
+      if constexpr (kGoal == Goal::witness) {
+        (factor * phi.value).store(first + at);
+        if constexpr (!kRbf) (-slope).store(second + at);
+        return V(0);
+      }
+      const V drift = own_drift + V::splat(drifts[first_source + j]), mixed = V::load(second + at);
+      if constexpr (kRbf) {
+        const V u = factor * (positions + (mixed + drift));
+        if constexpr (kGoal == Goal::gradient) {
+          factor.store(first + at);
+          (u + factor).store(second + at);
+        }
+        return u;
+      } else {
+        const V cross = drift - ((V::load(third + at) - positions) - mixed);
+        const V curvature = factor * phi.curvature, bend = curvature * r;
+        const V u = factor * phi.value * mixed + (slope * cross + bend);
+        if constexpr (kGoal == Goal::gradient) {
+          const V radial = curvature * cross - slope * mixed + bend * profile.twist(r, phi);
+          (factor * phi.value).store(first + at);
+          (-slope).store(second + at);
+          (radial + V(2) * curvature).store(third + at);
+        }
+        return u;
+      }
+    };
+    Widened<T, 1> total(0);
+    for (Index begin = 0; begin < before; begin += kWidth) {
+      V sum(0);
+      for (Index j = begin; j < begin + kWidth; ++j) sum = sum + pairs(j, real);
+      total = total + widen(V(2) * sum);
+    }
+    V sum(0);
+    for (Index j = before; j < height; ++j) {
+      const V gap = M::abs(place - V(double(first_source + j - owner)));
+      sum = sum + pairs(j, M::if_greater(gap, V(0), real, V(0)));
+    }
+    rows_.totals[strip] += sum_of_lanes(total + widen(sum));
+  }
+
+  // Adds the step's terms to these columns of the sums of the strip's worth of points from `first`.
+  void gather(Index first, Range columns) const {
+    for (Index column = columns.begin; column < columns.end;) {
+      const Index left = (columns.end - column) / kLanes<T>;
+      const Index vectors = left == 4 ? 2 : lesser<Index>(left, kBlockVectors);
+      with_vectors(vectors, [&](auto count) { gather_columns<count.value>(first, column); });
+      column += vectors * kLanes<T>;
+    }
+  }
+
+  template <int kVectors>
+  __attribute__((noinline)) STEIN_FLATTEN void gather_columns(Index first, Index column) const {
+    using V = Pack<T, kVectors>;
+    const bool is_owner = first >= owners_.begin;
+    const Index own_strip = (first - owners_.begin) / kWidth, stride = rows_.stride;
+    // Each sum's terms: a coefficient and a feature.
+    constexpr int kGeneral[2][2][2] = {{{0, 1}, {1, 0}}, {{2, 0}, {1, 1}}},
+                  kForRbf[2][2] = {{0, 1}, {1, 0}};
+    for (int which = 0; which < rows_.sums; ++which) {
+      for (Index i = first; i < lesser(first + kWidth, rows_.n); i += kBlockRows) {
+        V sums[kBlockRows];
+        STEIN_UNROLL
+        for (int r = 0; r < kBlockRows; ++r) sums[r] = V(0);
+        for (int term = 0; term < (rows_.is_rbf ? 1 : 2); ++term) {
+          const int* pair = rows_.is_rbf ? kForRbf[which] : kGeneral[which][term];
+          if (which == 1 && term == 1) {  // the tile holds -B, and this sum wants B
+            STEIN_UNROLL
+            for (int r = 0; r < kBlockRows; ++r) sums[r] = -sums[r];
+          }
+          if (is_owner) {
+            add_products<1, kWidth>(rows_.tile(pair[0], own_strip) + (i - first),
+                                    rows_.feature(pair[1], sources_.begin) + column, stride,
+                                    sources_of(own_strip), sums);
+          }
+          for (Index strip = is_owner ? own_strip + 1 : 0;
+               strip < strips_ && (!is_owner || is_diagonal()); ++strip) {
+            add_products<kWidth, 1>(rows_.tile(pair[0], strip) + (i - sources_.begin) * kWidth,
+                                    rows_.feature(pair[1], first_owner(strip)) + column, stride,
+                                    owners_in(strip), sums);
+          }
+        }
+        // A block's first step as owners is with block 0, and comes before any as sources.
+        const bool starts = is_owner && sources_.begin == 0;
+        const V sign(which == 1 && !rows_.is_rbf ? -1 : 1);
+        STEIN_UNROLL
+        for (int r = 0; r < kBlockRows; ++r) {
+          T* out = rows_.sum(which, i + r) + column;
+          (starts ? sign * sums[r] : V::load(out) + sign * sums[r]).store(out);
+        }
+      }
+    }
+  }
+
+  template <int kRowStep, int kStep, class V>
+  STEIN_INLINE static void add_products(const T* scalars, const T* vectors, Index stride,
+                                        Index depth, V (&sums)[kBlockRows]) {
+    for (Index k = 0; k < depth; ++k, scalars += kStep, vectors += stride) {
+      const V right = V::load(vectors);
+      STEIN_UNROLL
+      for (int r = 0; r < kBlockRows; ++r)
+        sums[r] = sums[r] + V::splat(scalars[r * kRowStep]) * right;
+    }
+  }
+
+  const CompactJob& job_;
+  const CompactRows<T>& rows_;
+  Range owners_, sources_;
+  Index strips_;
+};
+
+inline Index compact_bytes(const CompactJob& job) {
+  return with_precision(job.is_double,
+                        [&](auto real) { return CompactRows<decltype(real)>(job).bytes; });
+}
+
+template <class T>
+Index compact_steps(const CompactJob& job, Index step, Context context) {
+  constexpr double kLeastSharedWork =
+      1e6;  // below this, waking the threads costs more than they save
+  constexpr std::chrono::milliseconds kTurn(50);
+  if (double(job.n) * double(job.n + 64) * double(job.d + 16) < kLeastSharedWork)
+    context.threads = 1;
+  const auto start = std::chrono::steady_clock::now();
+  const CompactRows<T> rows(job);
+  if (step == 0 && !prepare_rows(job, rows, context)) return kDeclined;
+  // Steps count the pairs of blocks along the rows of the lower triangle.
+  Index owners = 0, sources = step;
+  while (sources > owners) sources -= ++owners;
+  while (owners * kCompactBlock < job.n) {
+    CompactStep<T>(job, rows, owners, sources).run(context);
+    ++step;
+    if (sources++ == owners) ++owners, sources = 0;
+    if (std::chrono::steady_clock::now() - start > kTurn) return step;
+  }
+  return write_result(job, rows, context) ? kDone : kDeclined;
+}
+
+inline Index compact(const CompactJob& job, Index step, const Context& context) {
+  return with_precision(
+      job.is_double, [&](auto real) { return compact_steps<decltype(real)>(job, step, context); });
+}
+
+}  // namespace stein::STEIN_TARGET

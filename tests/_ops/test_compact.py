@@ -1,0 +1,95 @@
+"""The compact routine: that it is right where it runs, and declines where it might not be."""
+
+import oracle
+import pytest
+import torch
+from cases import every_kernel
+
+import stein_ext as se
+from stein_ext._backends import compact
+
+pytestmark = [pytest.mark.native, pytest.mark.large]
+
+
+@pytest.fixture
+def served(monkeypatch, target):
+    """The goals that it took on."""
+    if target.device != "cpu":
+        pytest.skip("it runs on a CPU")
+    goals, run = [], compact.Compact.run
+
+    def watched(self, goal, *arguments):
+        result = run(self, goal, *arguments)
+        goals.extend([] if result is None else [goal])
+        return result
+
+    monkeypatch.setattr(compact.Compact, "run", watched)
+    return goals
+
+
+def results(target, kernel, x, s, statistic):
+    leaves = x.clone().requires_grad_(), s.clone().requires_grad_()
+    options = {} if statistic == "root" else {"statistic": statistic}
+    value = target(se.ksd if statistic == "root" else se.ksd_squared, *leaves, kernel, **options)
+    return value.detach(), *torch.autograd.grad(-3 * value, leaves), target(se.witness, x, s, kernel)
+
+
+def assert_right(target, kernel, x, s, statistic):
+    """Against the twin in float64, which the oracle holds elsewhere."""
+    twin = type(target)("torch", "cpu", "torch")
+    (value, *fields), (_, *expected) = (
+        results(*each, statistic) for each in [(target, kernel, x, s), (twin, kernel, x.double(), s.double())]
+    )
+    u, n = se.stein_gram(x.double(), s.double(), kernel, backend="torch"), len(x)
+    weights = (1 - torch.eye(n).double()) / (n * (n - 1)) if statistic == "u" else 1 / n**2
+    oracle.assert_sum(value.double() ** (2 if statistic == "root" else 1), u, weights, x.dtype)
+    for got, wanted in zip(fields, expected, strict=True):
+        oracle.assert_dense(got, wanted)
+
+
+@every_kernel
+@pytest.mark.parametrize(
+    ("n", "d", "statistic"), [(16, 1, "v"), (67, 3, "u"), (50, 16, "root"), (131, 47, "v"), (19, 1100, "u")]
+)
+def test_one_block(target, served, dtype, name, n, d, statistic):
+    assert_right(target, oracle.KERNELS[name](2.5 * d**0.5), *oracle.sample(n, d, dtype), statistic)
+    assert served == ["value", "gradient", "witness"]
+
+
+@pytest.mark.parametrize("name", ["rbf", "imq"])
+def test_many_blocks_and_the_same_bits_at_any_thread_count(target, served, threads, name):
+    (x, s), kernel = oracle.sample(801, 9, torch.float32), oracle.KERNELS[name](4.0)
+    assert_right(target, kernel, x, s, "u")
+    assert served == ["gradient", "witness"]
+    for sample in (x, s), oracle.sample(30, 3000, torch.float32):
+        both = []
+        for count in 1, 5:
+            threads(count)
+            both.append(results(target, kernel.with_bandwidth("median"), *sample, "v"))
+        assert all(torch.equal(a, b) for a, b in zip(*both, strict=True))
+
+
+@every_kernel
+@pytest.mark.parametrize("case", ["shifted", "repeats", "tight modes", "faint scores", "far modes", "burn-in", "tiny"])
+def test_hard_data(target, dtype, name, case):
+    (x, s), side = oracle.sample(90, 8), torch.randn(90, 1).sign()
+    x, s, h = {
+        "shifted": (x + 1e4, s, 4.0),
+        "repeats": (x[:6].repeat(15, 1), s, 4.0),
+        "tight modes": (1e-3 * x + 1.5 * side, s, 4.0),
+        "faint scores": (x, 1e-6 * s, 4.0),
+        "far modes": (x + 1e4 * side, s, 4.0),
+        "burn-in": (torch.cat([300 * x[:4], x[4:]]), s, 4.0),
+        "tiny": (1e-9 * x, 1e9 * s, 4e-9),
+    }[case]
+    assert_right(target, oracle.KERNELS[name](h), x.to(dtype), s.to(dtype), "u")
+
+
+def test_bad_input_and_overflows_get_the_usual_errors(target, served):
+    x, s = oracle.sample(40, 3, torch.float32)
+    for function in se.ksd, se.witness:
+        with pytest.raises(ValueError, match="score must be finite, but has a NaN in row 7"):
+            target(function, x, s.index_fill(0, torch.tensor(7), torch.nan), se.RBF(3.0))
+    with pytest.raises(se.ResultOverflowError):
+        target(se.ksd_squared, x, 1e25 * s, se.RBF(3.0))
+    assert not served
