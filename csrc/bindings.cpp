@@ -227,7 +227,8 @@ void bind(py::module_& module) {
   py::enum_<Goal>(module, "Goal", py::module_local())
       .value("value", Goal::value)
       .value("gradient", Goal::gradient)
-      .value("witness", Goal::witness);
+      .value("witness", Goal::witness)
+      .value("distances", Goal::distances);
   py::enum_<Statistic>(module, "Statistic", py::module_local())
       .value("u", Statistic::u)
       .value("v", Statistic::v)

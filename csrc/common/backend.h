@@ -150,7 +150,7 @@ struct ProductJob {
   Strided out;  // (batch, n, m), with a column_step of 1
 };
 
-enum class Goal { value, gradient, witness };
+enum class Goal { value, gradient, witness, distances };
 enum class Statistic { u, v, root };
 
 // One unweighted square problem without a preconditioner, from its inputs to its result.
@@ -167,7 +167,9 @@ struct CompactJob {
   double upstream;  // of the gradient
   Address x;        // T (n, d)
   Address score;    // T (n, d)
-  Address out;      // T: (1); (2, n, d), in the points and the scores; or (n, d)
+  // T, for each goal: (1); (2, n, d), in the points and the scores; (n, d); or the squares of the
+  // distances over j < i, in the order of j.
+  Address out;
   Address scratch;  // Backend::compact_bytes, kept from one call to the next
 };
 

@@ -144,7 +144,23 @@ class CompactStep {
     }
   }
 
+  void store_distances(Index strip) const {
+    using V = Pack<T, 1>;
+    const Index n = rows_.n, first = first_owner(strip), end = first + owners_in(strip);
+    for (Index source = 0; source < sources_of(strip); ++source) {
+      const Index j = sources_.begin + source, begin = greater(first, j + 1);
+      const T *products = rows_.tile(0, strip) + source * kWidth + (begin - first),
+              *norms = rows_.terms + begin;
+      T* out = as<T>(job_.out) + j * (2 * n - j - 1) / 2 + (begin - j - 1);
+      const V norm = V::splat(rows_.terms[j]);
+      for_each_vector<T>(end - begin, [&](Index k, auto load, auto store) {
+        store(out + k, V(-2) * (load(products + k) + (load(norms + k) + norm)));
+      });
+    }
+  }
+
   void find_coefficients(Index strip) const {
+    if (job_.goal == Goal::distances) return store_distances(strip);
     with_profile(job_.profile, job_.beta, [&](auto phi) {
       const auto find =
           job_.goal == Goal::value      ? &CompactStep::epilogue<Goal::value, decltype(phi)>

@@ -51,7 +51,7 @@ struct CompactRows {
 
   explicit CompactRows(const CompactJob& job)
       : n(job.n), d(job.d), stride(round_up(d + 1, V::kSize)), is_rbf(job.profile == Profile::rbf) {
-    products = job.goal == Goal::witness ? 1 : is_rbf ? 2 : 3;
+    products = job.goal == Goal::witness || job.goal == Goal::distances ? 1 : is_rbf ? 2 : 3;
     sums = job.goal == Goal::gradient ? 2 : job.goal == Goal::witness;
     height = round_up(lesser(n, kCompactBlock), kBlockRows);
     strips = ceil_div(height, Strip<T>::kSize);
@@ -96,7 +96,8 @@ STEIN_FLATTEN void fill_row(const CompactJob& job, const CompactRows<T>& rows, I
   const Index d = rows.d;
   const T *x = as<const T>(job.x) + i * d, *score = as<const T>(job.score) + i * d;
   const V inverse(1 / job.length), length(job.length);
-  const bool is_rbf = rows.is_rbf, has_third = rows.products == 3;
+  const bool is_rbf = rows.is_rbf, has_third = rows.products == 3,
+             has_second = job.goal != Goal::distances;
   const T* centre = rows.centre;
   T *first = rows.feature(0, i), *second = rows.feature(1, i),
     *third = rows.feature(has_third ? 2 : 1, i);
@@ -111,7 +112,7 @@ STEIN_FLATTEN void fill_row(const CompactJob& job, const CompactRows<T>& rows, I
     const V p = (load(x + k) - V::load(centre + k)) * inverse, s = load(score + k) * length;
     const V mixed = is_rbf ? s - p : s;
     p.store(first + k);
-    mixed.store(second + k);
+    if (has_second) mixed.store(second + k);
     if (has_third) (p + s).store(third + k);
     sums[0] = sums[0] + p * p;
     sums[1] = sums[1] + p * mixed;
@@ -145,6 +146,8 @@ bool prepare_rows(const CompactJob& job, const CompactRows<T>& rows, const Conte
   }
   for_each_point(n, d, context, [&](Index i) { fill_row(job, rows, i); });
 
+  if (job.goal == Goal::distances) return true;  // whose caller bounds their errors
+
   // A gradient is (sum of R) p - R P, whose error grows with |p| and not with the pairs' distances.
   // So most pairs must be within the kernel's reach of each other.
   constexpr double kMostMeanNorm = 1.5, kMostNorm = 8, kMostSquaredScore = 1e30;
@@ -168,6 +171,7 @@ template <class T>
 bool write_result(const CompactJob& job, const CompactRows<T>& rows, const Context& context) {
   using V = Pack<T, 1>;
   const Index n = rows.n, d = rows.d;
+  if (job.goal == Goal::distances) return true;
   const bool is_unbiased = job.goal != Goal::witness && job.statistic == Statistic::u;
   double own = 0, trace = 0;  // phi(0) and -2 phi'(0) d, or zeros without the diagonal
   with_profile(job.profile, job.beta, [&](auto profile) {

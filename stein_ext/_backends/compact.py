@@ -14,16 +14,22 @@ from stein_ext._util.progress import Progress
 
 _BLOCK = 384  # points, as in csrc/cpu/compact_rows.h. It only scales the progress bar
 _FEWEST_POINTS = 16  # among fewer pairs, one cancelling value can be the whole sum
-_SMALL = 256  # points, up to which the tiles' set-up costs more than their speed saves
+_SMALL = 2 * _BLOCK  # points, up to which the tiles' set-up costs more than their speed saves
 _WIDE = 128  # columns, from which their float64 staging does too, up to a few blocks of points
 _MOST_WIDE_POINTS = 4 * _BLOCK
 _FEWEST_GRADIENT_COLUMNS = 6  # below this, vectors along d are mostly padding
-_MOST_COLUMNS = 2**20  # or one step would keep Ctrl-C waiting
+_MOST_STEP_WORK = 3e10  # a block's pairs times d, or one step would keep Ctrl-C waiting
+_SHAPES = {
+    "value": lambda n, d: (1,),
+    "gradient": lambda n, d: (1, 2, n, d),  # in the points, and in the scores
+    "witness": lambda n, d: (1, n, d),
+    "distances": lambda n, d: (n * (n - 1) // 2,),  # squared, over j < i in the order of j
+}
 
 
 def serves(goal: str, n: int, d: int) -> bool:
     """Whether it is the faster."""
-    if n < _FEWEST_POINTS or d > _MOST_COLUMNS:
+    if n < _FEWEST_POINTS or min(n, _BLOCK) ** 2 * d > _MOST_STEP_WORK:
         return False
     if goal == "value":
         return n <= _SMALL or (d >= _WIDE and n <= _MOST_WIDE_POINTS)
@@ -49,9 +55,9 @@ class Compact:
         statistic: str = "v",
         upstream: float = 1.0,
     ) -> Tensor | None:
-        """For contiguous (1, n, d) arrays of one dtype: the (1,) value, the (1, 2, n, d) gradients or the witness."""
+        """For contiguous (1, n, d) arrays of one dtype. None if it declines."""
         module, kernels, (_, n, d) = self._module, self._kernels, x.shape
-        out = x.new_empty((1,) if goal == "value" else (1, n, d) if goal == "witness" else (1, 2, n, d))
+        out = x.new_empty(_SHAPES[goal](n, d))
         job = module.CompactJob(
             goal=self._goals[goal],
             statistic=self._statistics[statistic],

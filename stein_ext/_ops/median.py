@@ -1,6 +1,7 @@
 """The median heuristic, as an op."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,10 +12,11 @@ from stein_ext._ops.checks import metric_for
 from stein_ext._ops.library import define
 from stein_ext._util.checks import ResultOverflowError, check_finite, check_fits, check_tensor, is_finite
 from stein_ext._util.metric import Metric
-from stein_ext._util.ranges import cut
+from stein_ext._util.ranges import cut, slices
 from stein_ext._util.spacing import evenly_spaced, robust_centre
 
 _PROBES = 8192
+_FEWEST_ROWS, _FEWEST_COLUMNS = 8, 24  # at which products beat direct differences
 
 
 def _median_root(squares: Tensor) -> Tensor:
@@ -46,6 +48,45 @@ def _middle_of_many(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return _middle(inside, rank, is_odd) if 0 < rank < len(inside) else _middle(values, half, is_odd)
 
 
+def _median_by_products(x: Tensor, compact: Any) -> float | None:
+    """For (n, d) rows. Products bracket the median, and only the pairs in the bracket need direct differences.
+
+    None where the bracket is too full, as with far outliers or many ties.
+    """
+    (n, d), rows = x.shape, x.contiguous()[None]
+    squares = compact.run("distances", rows, rows, "rbf", 0.0, 1.0, 1.0, False).numpy()
+    # The centre lies among the points, so no norm exceeds the largest distance. This is over ten deviations.
+    error = torch.finfo(x.dtype).eps * (32 + 2 * math.sqrt(d / 128)) * float(squares.max())
+    half, is_odd = len(squares) // 2, len(squares) % 2 == 1
+    probes = np.sort(squares[:: len(squares) // _PROBES | 1])
+    low, high = (
+        probes[np.clip(len(probes) // 2 + side * 2 * math.isqrt(len(probes)), 0, len(probes) - 1)] for side in (-1, 1)
+    )
+    if not (low > 1e-20 and error < low / 100):
+        return None
+    below = squares < low - 2 * error
+    places = np.flatnonzero(np.greater(squares <= high + 2 * error, below))
+    rank, values = half - int(np.count_nonzero(below)), squares[places]
+    if not 0 < rank < len(values):
+        return None
+    first, second = _middle(values.copy(), rank, is_odd)
+    close = places[(values >= first - 2 * error) & (values <= second + 2 * error)]
+    if first < low or second > high or len(close) > 16 + len(squares) // 50:
+        return None
+    starts = np.arange(n) * (2 * n - np.arange(n) - 1) // 2
+    j = np.searchsorted(starts, close, "right") - 1
+    i, points = close - starts[j] + j + 1, rows[0].detach().numpy()
+    exact = np.empty(len(close), points.dtype)
+    for part in slices(len(close), max(1, 2**15 // d)):
+        differences = np.subtract(points[i[part]], points[j[part]], dtype=np.float64)
+        exact[part] = np.einsum("pk,pk->p", differences, differences)
+    return float(
+        np.sqrt(
+            _middle(exact, rank - int(np.count_nonzero(values < first - 2 * error)), is_odd), dtype=np.float64
+        ).mean()
+    )
+
+
 def _whitened(rows: Tensor, metric: Metric) -> Tensor:
     centred, whitener = rows - robust_centre(rows)[:, None], metric.whitener / metric.stretch
     if whitener.ndim == 1:
@@ -62,13 +103,22 @@ def _whitened(rows: Tensor, metric: Metric) -> Tensor:
 def median_bandwidth(x: Tensor, preconditioner: Tensor | None, max_points: int, backend: str) -> Tensor:
     """(batch,): the median distance among evenly spaced rows."""
     check_tensor(x, "x", ("batch", "n", "d"))
-    check_finite(x, "x")
     n = min(x.shape[1], max_points)
+    if n < x.shape[1] or n < 2:  # otherwise a bad value shows in the distances, and is named below
+        check_finite(x, "x")
     if n < 2:
         raise ValueError("the median bandwidth needs at least 2 points; pass a number as the bandwidth")
     check_fits(4 * n * n * (1 if x.is_cpu else 4), x.device, f"the median of {n:,} points", "; lower max_points")
     rows = x if n == x.shape[1] else x[:, evenly_spaced(x.shape[1], n)]
     metric, kernels = metric_for(preconditioner, x), select(backend, x.device)
+    if len(x) == 1 and kernels.compact and n >= _FEWEST_ROWS and x.shape[2] >= _FEWEST_COLUMNS:
+        points = _whitened(rows.double(), metric) if metric else rows
+        if (value := _median_by_products(points[0], kernels.compact)) is not None and is_finite(
+            result := x.new_tensor([value])
+        ):
+            return result
+    if n == x.shape[1]:
+        check_finite(x, "x")
     medians = []
     for items in cut(len(x), max(1, 2 ** (21 if x.is_cpu else 25) // (n * n))):
         points = rows[items.start : items.stop].double()

@@ -32,7 +32,12 @@ def witness(
     weights: Tensor | None,
 ) -> Tensor:
     """(batch, m, d): meanⱼ wⱼ [k(xⱼ, z) sⱼ + ∇ k(xⱼ, z)] at each row z of `at`."""
-    is_square = at.data_ptr() == x.data_ptr() and (at.shape, at.stride(), at.dtype) == (x.shape, x.stride(), x.dtype)
+    is_square = at is x or (at.data_ptr(), at.shape, at.stride(), at.dtype) == (
+        x.data_ptr(),
+        x.shape,
+        x.stride(),
+        x.dtype,
+    )
     if (
         is_square
         and weights is None

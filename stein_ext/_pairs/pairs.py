@@ -55,12 +55,13 @@ class Pairs:
         wide: bool = False,
     ) -> None:
         """`wide` works in float64, though a user's functions still get the dtype of `x`."""
-        reference = Reference(x.detach(), x.dtype, backend, wide=wide)
+        reference = Reference(x.detach() if x.requires_grad else x, x.dtype, backend, None, wide)
         x, scores = (x.double(), scores.double()) if wide else (x, scores)
         self.x, self.scores, self._backend, self._progress = x, scores, backend, progress
         kernel, rows = as_kernel(kernel), View(as_batch(x), as_batch(scores))
         self._is_plain = isinstance(kernel, BuiltIn)  # the ops then check everything
-        self._check_finite(x=rows.x, score=rows.score)
+        if not self._is_plain:
+            self._check_finite(x=rows.x, score=rows.score)
         self._parts = parts_of(kernel, rows, reference, progress)
 
     @classmethod
@@ -165,6 +166,9 @@ class Pairs:
 
     def witness(self, at: Tensor | None = None) -> Tensor:
         """In the units of x."""
+        if self._is_plain:
+            engine, rows, *_ = self._parts[0]
+            return engine.witness(rows.x if at is None else at[None], None)[0]
 
         def field(part: Part, places: View) -> Tensor:
             values = _times(part.engine.witness(places.x, part.rows.factor), _each(places.factor, 1), part.gain)

@@ -163,7 +163,7 @@ def unjudgeable(run: Run, evidence: Evidence, rhat: np.ndarray, ess: np.ndarray)
             f"{worth[slowest]:.0f} independent ones. Run them for longer."
         ], []
     # Where chains mix slowly, R-hat² - 1 is about χ² / (their worth).
-    spread = chdtri(2 * chains - 1, 0.01 / len(rhat))
+    spread = chdtri(2 * chains - 1, 0.01 / len(rhat)) * 2 * chains / (2 * chains - 1)
     expected = 3 * spread / np.minimum(worth, n / np.maximum(1, 2 * np.median(memory)))
     unlike = (rhat > _SUSPECT_RHAT) & (rhat**2 - 1 > expected) | (rhat > _MOST_RHAT) | (ess < _LEAST_ESS)
     unlike &= rhat**2 - 1 > 1.5 * spread / n  # which independent rows give by chance

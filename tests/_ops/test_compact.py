@@ -93,3 +93,15 @@ def test_bad_input_and_overflows_get_the_usual_errors(target, served):
     with pytest.raises(se.ResultOverflowError):
         target(se.ksd_squared, x, 1e25 * s, se.RBF(3.0))
     assert not served
+
+
+def test_a_long_call_takes_turns_and_agrees_with_the_tiles(target, served, capsys):
+    x, s = oracle.sample(5000, 30)
+
+    def gradient(**options):
+        leaf = x.clone().requires_grad_()
+        return torch.autograd.grad(target(se.ksd, leaf, s, se.IMQ(8.0), **options), leaf)[0]
+
+    oracle.assert_dense(gradient(progress=True), gradient(weights=torch.ones(5000)))
+    assert served == ["gradient"]
+    assert "KSD gradient: 100%" in capsys.readouterr().err

@@ -64,3 +64,24 @@ def test_it_comes_from_x_alone_and_is_a_constant(device):
     median = se.median_bandwidth(x)
     assert not median.requires_grad
     assert torch.equal(se.stein_gram(x, torch.neg, y=y), se.stein_gram(x, torch.neg, se.IMQ(median), y=y))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("case", ["plain", "shifted", "outlier", "repeats", "lattice", "tiny", "huge"])
+@pytest.mark.parametrize(("n", "d"), [(9, 3000), (130, 40), (402, 300)])
+def test_wide_data_gets_the_exact_median(target, dtype, n, d, case):
+    x = torch.randn(n, d, dtype=torch.float64)
+    x = {
+        "plain": x,
+        "shifted": x + 1e4,
+        "outlier": torch.cat([1e3 * x[:1], x[1:]]),
+        "repeats": x[torch.arange(n) % 5],
+        "lattice": x.sign(),
+        "tiny": 1e-25 * x,
+        "huge": 1e25 * x,
+    }[case].to(dtype)
+    expected = np.median(torch.pdist(x.double()).numpy())
+    assert target(se.median_bandwidth, x).item() == pytest.approx(expected, rel=2 * torch.finfo(dtype).eps + 1e-14)
+    x[n // 2, 3] = torch.nan
+    with pytest.raises(ValueError, match=f"NaN in row {n // 2}"):
+        target(se.median_bandwidth, x)
