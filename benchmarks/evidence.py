@@ -1,6 +1,10 @@
-"""Every test's level, power and time, at its defaults: python benchmarks/evidence.py [PLOT]."""
+"""Every test's level, power and time, at its defaults: python benchmarks/evidence.py [PLOT].
+
+ONLY="check;ksd" runs just those.
+"""
 
 import multiprocessing
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -20,6 +24,7 @@ POOL = 50  # samples' worth of RBM points, from which each trial draws its own, 
 TESTS: dict[str, Callable[[Tensor, Tensor], Any]] = {name: entry.run for name, entry in CATALOGUE.items()}
 TESTS |= {"fssd, random": partial(se.fssd_test, optimise=False), "lsd, affine": partial(se.lsd_test, critic="affine")}
 TESTS |= {"ksd, linear": partial(se.ksd_test, kernel=se.Linear(1.0, centre=0.0)), "check": se.check}
+TESTS = {name: TESTS[name] for name in os.environ.get("ONLY", ";".join(TESTS)).split(";")}
 CASES = ["Gaussian 0", "RBM 0", "RBM 0.01", "RBM 0.02", "RBM 0.03", "RBM 0.04", "Gaussian 0.1", "Laplace 1"]
 PLOTTED = {"Gaussian 0.1": "Gaussian, shifted by 0.1", "Laplace 1": "Laplace", "RBM 0.02": "RBM, σ = 0.02"}
 

@@ -64,13 +64,13 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     warnings.simplefilter("ignore", se.AutocorrelationWarning)
     trials = int(sys.argv[1]) if sys.argv[1:] else 1000
-    print(f"Rejected at alpha = 0.05, n = {N}: markov in {trials} trials, rademacher in the first 100;")
-    print("then the aggregated and Nyström tests with the Markov bootstrap, and check, in the first 200")
+    print(f"Rejected at alpha = 0.05, n = {N}: markov in {trials} trials, rademacher in the first 100,")
+    print("and likewise the aggregated and Nyström tests with the Markov bootstrap, and check")
     for name, draw in cases(trials).items():
         samples = draw()
         rates = [rejected(samples, "markov"), rejected(samples[:100], "rademacher")]
-        rates += [rejected(samples[:200], "markov", test) for test in (se.aggregated_ksd_test, se.nystrom_ksd_test)]
-        rates += [sum(se.check(x, -x).verdict == "fail" for x in samples[:200]) / len(samples[:200])]
+        rates += [rejected(samples[:100], "markov", test) for test in (se.aggregated_ksd_test, se.nystrom_ksd_test)]
+        rates += [sum(se.check(x, -x).verdict == "fail" for x in samples[:100]) / len(samples[:100])]
         print(f"{name:40}", *(f"{rate:6.3f}" for rate in rates), flush=True)
     chains = run(partial(autoregressive, 0.9), 25, 10)
     for x in chains[0], chains[:5].flatten(0, 1), chains.flatten(0, 1):

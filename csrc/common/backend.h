@@ -191,9 +191,9 @@ struct Backend {
   void (*run)(const Problem&, const Job&, const Context&);
   Index (*rbm_scratch_bytes)(const RbmJob&, const Context&);
   void (*rbm_score)(const RbmJob&, const Context&);
-  void (*distances)(const DistanceJob&, const Context&);  // null on a GPU
-  void (*product)(const ProductJob&, const Context&);     // null on a GPU
-  Index (*compact_bytes)(const CompactJob&);              // null on a GPU
+  void (*distances)(const DistanceJob&, const Context&);      // null on a GPU
+  void (*product)(const ProductJob&, const Context&);         // null on a GPU
+  Index (*compact_bytes)(const CompactJob&, const Context&);  // null on a GPU
   // Takes some tens of milliseconds of steps from this one, the first being 0. Returns the next.
   Index (*compact)(const CompactJob&, Index step, const Context&);
   bool sides_share_workspace;

@@ -23,16 +23,19 @@ class CompactStep {
  public:
   // The owners' block is the sources', or a later one.
   CompactStep(const CompactJob& job, const CompactRows<T>& rows, Index owner_block,
-              Index source_block)
+              Index source_block, bool is_first)
       : job_(job),
         rows_(rows),
         owners_(block(owner_block)),
         sources_(block(source_block)),
-        strips_(ceil_div(owners_.end - owners_.begin, kWidth)) {}
+        strips_(ceil_div(owners_.end - owners_.begin, kWidth)),
+        is_first_(is_first) {}
 
-  void run(const Context& context) const {
+  // for_each(count, task) runs the tasks, on one thread or on all.
+  template <class ForEach>
+  void run(ForEach for_each) const {
     const Index chunks = rows_.chunks;
-    for_each_task(strips_ * chunks, context, [&](Index task, int) {
+    for_each(strips_ * chunks, [&](Index task, int) {
       const Index strip = strips_ - 1 - task / chunks;  // the tallest first
       with_vectors(ceil_div(owners_in(strip), kLanes<T>),
                    [&](auto vectors) { multiply_pairs<vectors.value>(strip, task % chunks); });
@@ -45,7 +48,7 @@ class CompactStep {
     if (!rows_.sums) return;
     const Index groups = strips_ + (is_diagonal() ? 0 : kCompactBlock / kWidth);
     const Index pieces = ceil_div(rows_.stride, kTaskColumns);
-    for_each_task(groups * pieces, context, [&](Index task, int) {
+    for_each(groups * pieces, [&](Index task, int) {
       const Index group = task % groups, column = task / groups * kTaskColumns;
       const Index first =
           group < strips_ ? first_owner(group) : sources_.begin + (group - strips_) * kWidth;
@@ -236,7 +239,7 @@ class CompactStep {
       const V gap = M::abs(place - V(double(first_source + j - owner)));
       sum = sum + pairs(j, M::if_greater(gap, V(0), real, V(0)));
     }
-    rows_.totals[strip] += sum_of_lanes(total + widen(sum));
+    rows_.totals[first_owner(strip) / kWidth] += sum_of_lanes(total + widen(sum));
   }
 
   // Adds the step's terms to these columns of the sums of the strip's worth of points from `first`.
@@ -280,13 +283,11 @@ class CompactStep {
                                     owners_in(strip), sums);
           }
         }
-        // A block's first step as owners is with block 0, and comes before any as sources.
-        const bool starts = is_owner && sources_.begin == 0;
         const V sign(which == 1 && !rows_.is_rbf ? -1 : 1);
         STEIN_UNROLL
         for (int r = 0; r < kBlockRows; ++r) {
           T* out = rows_.sum(which, i + r) + column;
-          (starts ? sign * sums[r] : V::load(out) + sign * sums[r]).store(out);
+          (is_first_ ? sign * sums[r] : V::load(out) + sign * sums[r]).store(out);
         }
       }
     }
@@ -307,11 +308,13 @@ class CompactStep {
   const CompactRows<T>& rows_;
   Range owners_, sources_;
   Index strips_;
+  bool is_first_;  // of both blocks
 };
 
-inline Index compact_bytes(const CompactJob& job) {
-  return with_precision(job.is_double,
-                        [&](auto real) { return CompactRows<decltype(real)>(job).bytes; });
+inline Index compact_bytes(const CompactJob& job, const Context& context) {
+  return with_precision(job.is_double, [&](auto real) {
+    return CompactRows<decltype(real)>(job, context.threads).bytes;
+  });
 }
 
 template <class T>
@@ -319,18 +322,36 @@ Index compact_steps(const CompactJob& job, Index step, Context context) {
   constexpr double kLeastSharedWork =
       1e6;  // below this, waking the threads costs more than they save
   constexpr std::chrono::milliseconds kTurn(50);
+  constexpr Index kColumnsAtOnce =
+      8192;  // steps times d, for each thread between two looks at the clock
+  const int threads = context.threads;
+  const CompactRows<T> rows(job, threads);
   if (double(job.n) * double(job.n + 64) * double(job.d + 16) < kLeastSharedWork)
     context.threads = 1;
   const auto start = std::chrono::steady_clock::now();
-  const CompactRows<T> rows(job);
   if (step == 0 && !prepare_rows(job, rows, context)) return kDeclined;
-  // Steps count the pairs of blocks along the rows of the lower triangle.
-  Index owners = 0, sources = step;
-  while (sources > owners) sources -= ++owners;
-  while (owners * kCompactBlock < job.n) {
-    CompactStep<T>(job, rows, owners, sources).run(context);
-    ++step;
-    if (sources++ == owners) ++owners, sources = 0;
+  // In round k, block i meets block k - i. No block has two steps in a round, so they can run at
+  // once, and each block's sums get their terms in one order whatever the threads.
+  const Index blocks = rows.blocks;
+  const auto take = [&](Index index, int thread, auto for_each) {
+    const Index round = index / blocks, owners = index % blocks,
+                sources = (round - owners + blocks) % blocks;
+    const CompactRows<T> own(job, threads, thread);
+    if (sources <= owners) CompactStep<T>(job, own, owners, sources, round == 0).run(for_each);
+  };
+  while (step < blocks * blocks) {
+    if (rows.steps_run_apart) {
+      const Index count = lesser(blocks - step % blocks,
+                                 threads * greater<Index>(2, kColumnsAtOnce / (job.d + 32)));
+      for_each_task(count, context, [&](Index index, int thread) {
+        take(step + index, thread, [](Index tasks, auto task) {
+          for (Index each = 0; each < tasks; ++each) task(each, 0);
+        });
+      });
+      step += count;
+    } else {
+      take(step++, 0, [&](Index tasks, auto task) { for_each_task(tasks, context, task); });
+    }
     if (std::chrono::steady_clock::now() - start > kTurn) return step;
   }
   return write_result(job, rows, context) ? kDone : kDeclined;

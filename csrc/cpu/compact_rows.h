@@ -47,26 +47,32 @@ struct CompactRows {
   T* features;  // [p; s, or s - p for RBF; p + s][point]
   T* gathered;  // [sum][point]
   T* pairs;     // [chunk][product][strip][source][owner]
+  Index blocks;
+  bool steps_run_apart;  // each on one thread, with its own `pairs`, since there are steps enough
   Index bytes = 0;
 
-  explicit CompactRows(const CompactJob& job)
+  CompactRows(const CompactJob& job, int threads, int thread = 0)
       : n(job.n), d(job.d), stride(round_up(d + 1, V::kSize)), is_rbf(job.profile == Profile::rbf) {
     products = job.goal == Goal::witness || job.goal == Goal::distances ? 1 : is_rbf ? 2 : 3;
     sums = job.goal == Goal::gradient ? 2 : job.goal == Goal::witness;
     height = round_up(lesser(n, kCompactBlock), kBlockRows);
     strips = ceil_div(height, Strip<T>::kSize);
     chunks = greater<Index>(1, lesser(d / 512, 16 / strips / strips));
+    blocks = ceil_div(n, kCompactBlock);
+    steps_run_apart = blocks >= 6 * threads;
     const auto take = [&](auto*& part, Index count) {
       part = reinterpret_cast<std::remove_reference_t<decltype(part)>>(job.scratch + bytes);
       bytes += round_up(count * Index(sizeof(*part)), 64);
     };
-    take(totals, strips);
+    take(totals, padded() / Strip<T>::kSize);
     take(squares, n);
     take(centre, stride);
     take(terms, 2 * padded());
     take(features, greater(products, 2) * rows() * stride);
     take(gathered, sums * rows() * stride);
-    take(pairs, chunks * greater(products, 2) * strips * height * Strip<T>::kSize);
+    const Index values = chunks * greater(products, 2) * strips * height * Strip<T>::kSize;
+    take(pairs, values * (steps_run_apart ? threads : 1));
+    pairs += thread * values;
   }
 
   STEIN_INLINE Index padded() const { return round_up(n, kPadding); }
@@ -140,7 +146,7 @@ bool prepare_rows(const CompactJob& job, const CompactRows<T>& rows, const Conte
     (sum * V(1.0 / double(count))).store(rows.centre + k);
   });
   std::memset(rows.terms, 0, 2 * rows.padded() * sizeof(T));
-  std::memset(rows.totals, 0, rows.strips * sizeof(double));
+  std::memset(rows.totals, 0, rows.padded() / Strip<T>::kSize * sizeof(double));
   for (int f = 0; f < greater(rows.products, 2); ++f) {
     std::memset(rows.feature(f, n), 0, (rows.rows() - n) * rows.stride * sizeof(T));
   }
@@ -181,7 +187,8 @@ bool write_result(const CompactJob& job, const CompactRows<T>& rows, const Conte
   });
   double value = trace * double(n);
   for (Index i = 0; i < n; ++i) value += own * rows.squares[i];
-  for (Index strip = 0; strip < rows.strips; ++strip) value += rows.totals[strip];
+  for (Index strip = 0; strip < rows.padded() / Strip<T>::kSize; ++strip)
+    value += rows.totals[strip];
   const double amplitude =
       job.gain / (job.length * job.length) / (double(n) * double(n - is_unbiased));
   value = amplitude * (is_unbiased || !(value < 0) ? value : 0);

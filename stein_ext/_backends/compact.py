@@ -4,6 +4,7 @@ It serves one unweighted problem without a preconditioner, on a CPU. It declines
 wrong, not finite or too spread out for its products; the tiles then take over, with their checks.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -73,15 +74,15 @@ class Compact:
             score=score.data_ptr(),
             out=out.data_ptr(),
         )
-        scratch = x.new_empty(size := kernels.compact_bytes(job), dtype=torch.uint8)
+        context = module.Context(threads=torch.get_num_threads())
+        scratch = x.new_empty(size := kernels.compact_bytes(job, context), dtype=torch.uint8)
         job.scratch = scratch.data_ptr()
         if size > 2**22:
             module.prefer_huge_pages(job.scratch, size)
             module.prefer_huge_pages(job.out, out.nbytes)
-        context = module.Context(threads=torch.get_num_threads())
         step = kernels.compact(job, 0, context)
         if step > 0 or (progress and step == module.DONE):
-            total, done = (blocks := -(-n // _BLOCK)) * (blocks + 1) // 2, 0
+            total, done = math.ceil(n / _BLOCK) ** 2, 0
             with Progress(goal if goal == "witness" else f"KSD {goal}", progress, total) as bar:
                 while step > 0:
                     bar.advance(step - done)

@@ -1,5 +1,6 @@
 """The base kernels, and the ways to whiten, tilt and combine them."""
 
+from stein_ext._ops import KernelArguments
 from stein_ext._util.spacing import MEDIAN_POINTS
 from stein_ext.kernels.bandwidth import Bandwidth, median_bandwidth
 from stein_ext.kernels.base import Kernel, Multiple, Sum
@@ -14,6 +15,7 @@ __all__ = [
     "RBF",
     "Bandwidth",
     "Kernel",
+    "KernelArguments",
     "Linear",
     "Matern52",
     "Multiple",

@@ -33,6 +33,8 @@ def stein_weights(
     squared KSD of n independent draws from the model. It stops once the duality gap is within that, or 30 steps
     have gained under a twentieth of it, and warns if `max_steps` do not get there. The default is 0.01; up to
     1,000 points, the steps then go on towards 1e-8.
+
+    The default kernel is `IMQ()`, which is whitened if the sample is badly scaled.
     """
     check_run_options(backend, progress)
     given, max_steps = as_points(x), as_count(max_steps, "max_steps")

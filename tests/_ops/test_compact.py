@@ -8,14 +8,14 @@ from cases import every_kernel
 import stein_ext as se
 from stein_ext._backends import compact
 
-pytestmark = [pytest.mark.native, pytest.mark.large]
+pytestmark = pytest.mark.native
 
 
 @pytest.fixture
 def served(monkeypatch, target):
     """The goals that it took on."""
-    if target.device != "cpu":
-        pytest.skip("it runs on a CPU")
+    if target.name in ("cuda", "emulator"):
+        pytest.skip("the CUDA kernels have no such routine")
     goals, run = [], compact.Compact.run
 
     def watched(self, goal, *arguments):
@@ -61,7 +61,7 @@ def test_many_blocks_and_the_same_bits_at_any_thread_count(target, served, threa
     (x, s), kernel = oracle.sample(801, 9, torch.float32), oracle.KERNELS[name](4.0)
     assert_right(target, kernel, x, s, "u")
     assert served == ["gradient", "witness"]
-    for sample in (x, s), oracle.sample(30, 3000, torch.float32):
+    for sample in oracle.sample(2400, 6, torch.float32), oracle.sample(30, 3000, torch.float32):
         both = []
         for count in 1, 5:
             threads(count)
@@ -95,6 +95,7 @@ def test_bad_input_and_overflows_get_the_usual_errors(target, served):
     assert not served
 
 
+@pytest.mark.large
 def test_a_long_call_takes_turns_and_agrees_with_the_tiles(target, served, capsys):
     x, s = oracle.sample(5000, 30)
 

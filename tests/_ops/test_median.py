@@ -66,7 +66,6 @@ def test_it_comes_from_x_alone_and_is_a_constant(device):
     assert torch.equal(se.stein_gram(x, torch.neg, y=y), se.stein_gram(x, torch.neg, se.IMQ(median), y=y))
 
 
-@pytest.mark.large
 @pytest.mark.parametrize("case", ["plain", "shifted", "outlier", "repeats", "lattice", "tiny", "huge"])
 @pytest.mark.parametrize(("n", "d"), [(9, 3000), (130, 40), (402, 300)])
 def test_wide_data_gets_the_exact_median(target, dtype, n, d, case):

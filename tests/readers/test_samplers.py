@@ -13,11 +13,11 @@ import sys
 import numpy as np
 import pytest
 import torch
-import xarray
 
 import stein_ext as se
 from stein_ext import cli
 
+xarray = pytest.importorskip("xarray")
 pytestmark = pytest.mark.filterwarnings("ignore")  # the libraries' own
 Y, COUNTS = np.array([0.3, 1.9, -0.4, 1.1, 2.5, 0.8]), np.array([3, 5, 2])
 
