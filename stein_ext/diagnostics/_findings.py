@@ -1,6 +1,7 @@
 """From the check's evidence to parameters and chains by name, with sizes in words."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -152,6 +153,18 @@ def pair_findings(evidence: Evidence, run: Run, level: float) -> list[Finding]:
         if len(findings) == _MOST_PAIRS:
             break
     return list(findings.values())
+
+
+def faults(evidence: Evidence, run: Run, level: float) -> list[Finding]:
+    """The findings about parameters, worst first."""
+    singles = parameter_findings(evidence, run, level) + overall_finding(evidence, level)
+    if pairs := pair_findings(evidence, run, level):
+        # Where correlations are wrong, a parameter can be too wide given the others and too narrow by itself.
+        singles = [
+            replace(each, description=f"{each.description}, given the others") if each.kind == "scale" else each
+            for each in singles
+        ]
+    return sorted(singles + pairs, key=lambda finding: finding.pvalue)
 
 
 def blame(evidence: Evidence) -> Tensor:

@@ -91,14 +91,18 @@ def constrained_values(run: Run, standard: Standard, suspects: Sequence[int]) ->
     ]
 
 
-def wild_draws(run: Run, standard: Standard) -> list[str]:
-    """Draws where the model has next to no mass. They swamp the equations' variance, and so would blind the check.
+def wild_rows(standard: Standard) -> Tensor:
+    """Marks the draws where the model has next to no mass. They swamp the equations' variance, and blind the check.
 
     -sᵀ(x - centre) has the mean d. A right sample makes it huge only at a tight mode, and then on both sides of zero.
     """
-    depths, d = -(standard.scores * standard.z).sum(1), run.x.shape[1]
+    depths, d = -(standard.scores * standard.z).sum(1), standard.z.shape[1]
     bar = max(_DEEPEST + 4 * d, -10 * depths.min().item(), 10 * float(np.quantile(depths.numpy(), 0.7)))
-    rows = (depths > bar).nonzero()[:, 0].numpy()
+    return depths > bar
+
+
+def wild_draws(run: Run, is_wild: Tensor) -> list[str]:
+    rows = is_wild.nonzero()[:, 0].numpy()
     if not len(rows):
         return []
     chain = int(np.searchsorted(run.ends, rows[0], "right"))

@@ -29,6 +29,10 @@ class Run(NamedTuple):
     def columns(self, kept: list[int]) -> "Run":
         return self._replace(x=self.x[:, kept], scores=self.scores[:, kept], names=tuple(self.names[k] for k in kept))
 
+    def rows(self, kept: Tensor) -> "Run":
+        lengths = [int(chain.sum()) for chain in kept.split(self.lengths)]
+        return self._replace(x=self.x[kept], scores=self.scores[kept], lengths=lengths)
+
 
 def _is_list_of_chains(x: Any) -> bool:
     """Arrays of (n, d), or of (n,) with unequal lengths. Equal vectors are rows, as everywhere else."""

@@ -1,7 +1,7 @@
 """One call that says whether a sampler is right, and where it is wrong."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from stein_ext.diagnostics.convergence import rhat_and_ess
 from stein_ext.diagnostics.report import ChainSummary, ParameterSummary, Report, Verdict
 
 _LEAST_DRAWS, _DRAWS_IN_THE_TAIL, _LEAST_ALPHA = 999, 20, 1e-4
+_MOST_STRAYS = 0.01  # of a chain
 _FINDING_SHARE = 1 / 2  # of alpha, so that a right run seldom has a finding
 
 
@@ -45,8 +46,8 @@ def check(
     whole = as_run(x, score, names, divergences, backend)
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         run, fixed = _without_fixed_parameters(whole)
-        evidence = Evidence.of(run, max(_LEAST_DRAWS, math.ceil(_DRAWS_IN_THE_TAIL / alpha) - 1), generator, backend)
-        return _report(run, evidence, alpha, fixed)
+        draws = max(_LEAST_DRAWS, math.ceil(_DRAWS_IN_THE_TAIL / alpha) - 1)
+        return _report(run, lambda rows: Evidence.of(rows, draws, generator, backend), alpha, fixed)
 
 
 def _without_fixed_parameters(run: Run) -> tuple[Run, list[str]]:
@@ -62,13 +63,14 @@ def _without_fixed_parameters(run: Run) -> tuple[Run, list[str]]:
     return run.columns((~fixed).nonzero()[:, 0].tolist()), [message]
 
 
-def _report(run: Run, evidence: Evidence, alpha: float, warnings: list[str]) -> Report:
+def _report(run: Run, weigh: Callable[[Run], Evidence], alpha: float, warnings: list[str]) -> Report:
+    evidence = weigh(run)
     rhat, ess = rhat_and_ess(run.x.split(run.lengths))
     stays, standard, rejects = _findings.long_stays(run), evidence.standard, evidence.joint.pvalue <= alpha
     frozen = [stay for stay in stays if stay.is_most_of_it]
     too_short, unlike = _mistakes.unjudgeable(run, evidence, rhat, ess)
     (swapped, is_void), warm_up = _mistakes.swapped_axes(run, standard), _mistakes.warm_up(run, standard)
-    wild = _mistakes.wild_draws(run, standard)
+    wild = _mistakes.wild_draws(run, is_wild := _mistakes.wild_rows(standard))
     verdict: Verdict = "pass"
     if rejects and not (too_short or is_void):
         verdict = "fail"
@@ -79,10 +81,13 @@ def _report(run: Run, evidence: Evidence, alpha: float, warnings: list[str]) -> 
     if verdict != "pass":
         findings = _findings.chain_findings(evidence, run, frozen, level)
         warnings = [*_mistakes.wrong_sign(standard), *warnings]
-    if verdict == "fail" and not (frozen or wild):  # either puts every parameter wrong
-        singles = _findings.parameter_findings(evidence, run, level)
-        others = _findings.overall_finding(evidence, level) + _findings.pair_findings(evidence, run, level)
-        findings += sorted(singles + others, key=lambda finding: finding.pvalue)
+    # A frozen chain or wild draws put every parameter wrong. A few strays are a symptom, so the rest is searched.
+    are_strays = not warm_up and all(
+        not chain[0] and chain.double().mean() <= _MOST_STRAYS for chain in is_wild.split(run.lengths)
+    )
+    if verdict == "fail" and not frozen and (are_strays or not wild):
+        tame = run.rows(~is_wild) if wild else run
+        findings += _findings.faults(weigh(tame) if wild else evidence, tame, level)
         named = {finding.name for finding in findings}
         warnings += _mistakes.constrained_values(
             run, standard, [k for k, name in enumerate(run.names) if name in named]

@@ -255,3 +255,16 @@ ERRORS = {
 def test_errors_name_their_cause(message):
     with pytest.raises((ValueError, TypeError), match=message):
         ERRORS[message]()
+
+
+def test_a_few_wild_draws_do_not_hide_the_findings():
+    precision = torch.tensor([[1.0, 0.9], [0.9, 1.0]]).inverse()
+    x = 1.3 * torch.randn(4000, 2) / precision.diagonal().sqrt()  # a mean-field fit, stopped early
+    scores = -x @ precision
+    x[1500], scores[1500] = 2, -500
+    report = se.check(x, scores)
+    assert report.verdict == "fail"
+    assert "almost no mass at 1 of the draws" in report.warnings[0]
+    words = {finding.kind: finding.description for finding in report.findings}
+    assert words["scale"].endswith("too wide, given the others")
+    assert words["correlation"].endswith("too narrow")
