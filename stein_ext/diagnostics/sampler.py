@@ -63,6 +63,10 @@ def _without_fixed_parameters(run: Run) -> tuple[Run, list[str]]:
     return run.columns((~fixed).nonzero()[:, 0].tolist()), [message]
 
 
+def _are_strays(run: Run, is_wild: torch.Tensor) -> bool:
+    return all(not chain[0] and chain.double().mean() <= _MOST_STRAYS for chain in is_wild.split(run.lengths))
+
+
 def _report(run: Run, weigh: Callable[[Run], Evidence], alpha: float, warnings: list[str]) -> Report:
     evidence = weigh(run)
     rhat, ess = rhat_and_ess(run.x.split(run.lengths))
@@ -82,10 +86,7 @@ def _report(run: Run, weigh: Callable[[Run], Evidence], alpha: float, warnings: 
         findings = _findings.chain_findings(evidence, run, frozen, level)
         warnings = [*_mistakes.wrong_sign(standard), *warnings]
     # A frozen chain or wild draws put every parameter wrong. A few strays are a symptom, so the rest is searched.
-    are_strays = not warm_up and all(
-        not chain[0] and chain.double().mean() <= _MOST_STRAYS for chain in is_wild.split(run.lengths)
-    )
-    if verdict == "fail" and not frozen and (are_strays or not wild):
+    if verdict == "fail" and not frozen and (not wild or (not warm_up and _are_strays(run, is_wild))):
         tame = run.rows(~is_wild) if wild else run
         findings += _findings.faults(weigh(tame) if wild else evidence, tame, level)
         named = {finding.name for finding in findings}
