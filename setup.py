@@ -25,12 +25,22 @@ FAILURE_NOTE = "stein_ext/_build_failure.txt"
 AVX2 = ["-mavx2", "-mfma", "-mbmi", "-mbmi2"]
 X86_TARGETS = {"avx2": AVX2, "avx512": [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw"]}
 DEFAULT_ARCHITECTURES = "8.0;9.0"
+# As torch spells them. The longer names come first, since they contain the shorter.
 NAMED_ARCHITECTURES = {
+    "Kepler+Tesla": "3.7",
+    "Maxwell+Tegra": "5.3",
+    "Volta+Tegra": "7.2",
+    "Ampere+Tegra": "8.7",
+    "Blackwell+Tegra": "11.0",
+    "Kepler": "3.5",
+    "Maxwell": "5.0;5.2",
+    "Pascal": "6.0;6.1",
+    "Volta": "7.0",
     "Turing": "7.5",
     "Ampere": "8.0;8.6",
     "Ada": "8.9",
     "Hopper": "9.0",
-    "Blackwell": "10.0;12.0",
+    "Blackwell": "10.0;10.3;12.0;12.1",
 }
 
 
@@ -55,7 +65,7 @@ def output_of(command: list[str], stdin: str = "") -> str:
 def requested_architectures() -> list[str]:
     """TORCH_CUDA_ARCH_LIST, or else this machine's cards, or else the defaults; as '90' or '90a'."""
     text = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
-    if not text:
+    if text in ("", "native"):
         try:
             text = output_of(["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"])
         except BuildError:
@@ -161,7 +171,14 @@ def compile_module(folder: Path, toolkit: Toolkit | None, cuda_note: str) -> Pat
         add(target, CSRC / "cpu/target.cpp", [*host, *tuning, f"-DSTEIN_TARGET={target}", *extra])
     libraries = []
     if toolkit:
-        device = [toolkit.nvcc, "-O3", "-DSTEIN_TARGET=cuda", "-Xcompiler=-fPIC,-fvisibility=hidden,-Wall,-Wextra"]
+        device = [
+            toolkit.nvcc,
+            "-O3",
+            "-DSTEIN_TARGET=cuda",
+            "-Xcompiler=-fPIC,-fno-strict-aliasing,-fvisibility=hidden,-Wall,-Wextra",
+        ]
+        if "CXX" in os.environ:  # the compiler is its last program: past a launcher such as ccache, and short of flags
+            device += ["-ccbin", [word for word in compiler if shutil.which(word)][-1]]
         for source in sorted(CSRC.glob("cuda/*.cu")):
             add(f"cuda_{source.stem}", source, [*device, *toolkit.flags(), *flags_from("STEIN_EXT_NVCCFLAGS")])
         libraries = [str(toolkit.runtime), "-ldl", "-lrt", "-lpthread", "-Wl,--exclude-libs,ALL"]

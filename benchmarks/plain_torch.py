@@ -68,5 +68,66 @@ def bootstrap(x: Tensor, s: Tensor, h: float, kind: str, draws: int, tile: int =
     return uw.mul_(w).sum(0) / (len(x) * h) ** 2
 
 
+def _coefficients(a: Points, b: Points, kind: str) -> tuple[Tensor, Tensor]:
+    """φ and -2φ′."""
+    r = torch.addmm(b[3], a[0], b[0].T, alpha=-2).add_(a[3][:, None])
+    if kind == "rbf":
+        return (k := r.mul_(-0.5).exp_()), k
+    return (k := r.add_(1).rsqrt_()), k.pow(3)
+
+
+def witness(x: Tensor, s: Tensor, h: float, kind: str, tile: int = 512) -> Tensor:
+    field = torch.zeros_like(x)
+    for i, j, a, b in _blocks(x, s, h, kind, tile):
+        value, slope = _coefficients(a, b, kind)
+        for rows, own, other, k, m in [(i, a, b, value, slope), (j, b, a, value.T, slope.T)][: 1 + (i != j)]:
+            if kind == "rbf":
+                field[rows].addmm_(k, other[2])
+            else:
+                field[rows].addmm_(k, other[1]).addmm_(m, other[0], alpha=-1)
+            field[rows].addcmul_(m.sum(1, keepdim=True), own[0])
+    return field / (len(x) * h)
+
+
+def gradients(x: Tensor, s: Tensor, h: float, kind: str, tile: int = 512) -> tuple[Tensor, Tensor]:
+    """Of the V-statistic, in the points and the scores, from the coefficients of docs/architecture.md."""
+    in_x, in_s = torch.zeros_like(x), torch.zeros_like(x)
+    for i, j, a, b in _blocks(x, s, h, kind, tile):
+        (p, t, z, q, e), (y, v, w, o, f) = a, b
+        xx, zz = p @ y.T, z @ w.T
+        if kind == "rbf":
+            zz.add_(xx).add_((e - q)[:, None]).add_(f - o + 1)
+            value = slope = xx.sub_(q[:, None] / 2).sub_(o / 2).exp_()
+            radial = zz.mul_(value)  # u + k
+        else:
+            ss = t @ v.T
+            cross = zz.neg_().add_(xx).add_(ss).add_(e[:, None]).add_(f + 2)
+            r = xx.mul_(-2).add_(q[:, None]).add_(o)
+            inverse = (r + 1).reciprocal_()
+            slope = inverse * (value := inverse.sqrt())
+            radial = ss.addcmul_(cross.addcmul_(r, inverse, value=-5), inverse, value=3).mul_(slope)  # -R
+        sides = [(i, a, b, value, slope, radial), (j, b, a, value.T, slope.T, radial.T)]
+        for rows, own, other, k, m, pull in sides[: 1 + (i != j)]:
+            mass = m.sum(1, keepdim=True)
+            in_x[rows].addmm_(pull, other[0]).addcmul_(pull.sum(1, keepdim=True), own[0], value=-1)
+            if kind == "rbf":
+                in_s[rows].add_(mixed := k @ other[2]).addcmul_(mass, own[0])
+                in_x[rows].sub_(mixed).addcmul_(mass, own[2])
+            else:
+                in_s[rows].addmm_(k, other[1]).addmm_(m, other[0], alpha=-1).addcmul_(mass, own[0])
+                in_x[rows].addmm_(m, other[1], alpha=-1).addcmul_(mass, own[1])
+    scale = 2 / (len(x) * h) ** 2
+    return in_x * (scale / h), in_s * (scale * h)
+
+
+def matvec(x: Tensor, s: Tensor, v: Tensor, h: float, kind: str, tile: int = 512) -> Tensor:
+    product = torch.zeros_like(v)
+    for i, j, a, b in _blocks(x, s, h, kind, tile):
+        product[i].addmm_(u := _TILES[kind](a, b), v[j])
+        if i != j:
+            product[j].addmm_(u.T, v[i])
+    return product / h**2
+
+
 def rbm_score(x: Tensor, weight: Tensor, b: Tensor, c: Tensor) -> Tensor:
     return torch.addmm(b - x, torch.addmm(c, x, weight).tanh_(), weight.T)

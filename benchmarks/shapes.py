@@ -1,9 +1,9 @@
-"""Small and wide problems, against a few dense lines of PyTorch: python benchmarks/shapes.py [PLOT].
+"""Small and wide problems, against a few dense lines of PyTorch: python benchmarks/shapes.py [--device D] [PLOT].
 
 Each figure is the baseline's time over ours. With PLOT, it also sweeps a grid of shapes and draws it.
 """
 
-import sys
+import argparse
 import time
 from collections.abc import Callable
 from functools import partial
@@ -53,15 +53,16 @@ def step(loss: Callable[[Tensor, Tensor], Tensor], x: Tensor, s: Tensor) -> Tens
 
 
 def ratio(ours: Callable[[], Tensor], plain: Callable[[], Tensor], seconds: float) -> float:
-    start = time.perf_counter()
     got, expected = ours(), plain()
     assert (got - expected).abs().mean() <= 1e-2 * expected.abs().mean(), "the results differ"
+    start = time.perf_counter()
+    best_times(ours, plain, repeats=1)
     fast, slow = best_times(ours, plain, repeats=max(3, int(seconds / (time.perf_counter() - start))))
     return slow / fast
 
 
-def ratios(n: int, d: int, kind: str, seconds: float = 0.5, wild_rows: int = 0) -> list[float]:
-    x, s, h = sample(n, d)
+def ratios(n: int, d: int, kind: str, device: str, seconds: float, wild_rows: int = 0) -> list[float]:
+    x, s, h = sample(n, d, device=device)
     x[:wild_rows] *= 10
     kernel = KERNELS[kind](h)
     ours, plain = partial(se.ksd_squared, kernel=kernel, statistic="v"), partial(dense_loss, h=h, kind=kind)
@@ -72,7 +73,7 @@ def ratios(n: int, d: int, kind: str, seconds: float = 0.5, wild_rows: int = 0) 
     ]
 
 
-def draw_grid(path: str) -> None:
+def draw_grid(path: str, device: str) -> None:
     from matplotlib.colors import LogNorm
     from matplotlib.figure import Figure
 
@@ -80,7 +81,7 @@ def draw_grid(path: str) -> None:
     for i, n in enumerate(ROWS):
         for j, d in enumerate(COLUMNS):
             if n * n * d <= MOST_WORK:
-                grid[i, j] = torch.tensor([ratios(n, d, kind, 0.1) for kind in ("rbf", "imq")]).amin(0)
+                grid[i, j] = torch.tensor([ratios(n, d, kind, device, 0.1) for kind in ("rbf", "imq")]).amin(0)
     figure = Figure(figsize=(12, 3.6), layout="constrained")
     for panel, work, values in zip(figure.subplots(1, 3, sharey=True), WORKS, grid.unbind(2), strict=True):
         panel.imshow(values, "RdBu", norm=LogNorm(1 / 10, 10), origin="lower", aspect="auto")
@@ -95,19 +96,25 @@ def draw_grid(path: str) -> None:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("plot", nargs="?")
+    parser.add_argument("--device", default="cpu")
+    arguments = parser.parse_args()
+    device, seconds = arguments.device, 0.5 if arguments.device == "cpu" else 0.1
     print(f"{'':30}", *(f"{work:>14}" for work in WORKS))
     table = []
     for n, d in SHAPES:
         for kind in "rbf", "imq":
-            table.append(ratios(n, d, kind))
+            table.append(ratios(n, d, kind, device, seconds))
             print(f"{f'{kind} n={n} d={d}':30}", *(f"{value:14.2f}" for value in table[-1]), flush=True)
     print(f"{'geometric mean':30}", *(f"{geometric_mean(column):14.2f}" for column in zip(*table, strict=True)))
     print(
-        f"{'imq n=128 d=784, one wild row':30}", *(f"{value:14.2f}" for value in ratios(128, 784, "imq", wild_rows=1))
+        f"{'imq n=128 d=784, one wild row':30}",
+        *(f"{value:14.2f}" for value in ratios(128, 784, "imq", device, seconds, 1)),
     )
     for d in 200, 1000, 4000, 20_000:
-        x, s, h = sample(1000, d)
+        x, s, h = sample(1000, d, device=device)
         median, ksd = best_times(partial(se.median_bandwidth, x), partial(se.ksd, x, s, se.IMQ(h)), repeats=10)
         print(f"The median at n=1000 d={d} takes {median / ksd:.2f} of the KSD's time")
-    if sys.argv[1:]:
-        draw_grid(sys.argv[1])
+    if arguments.plot:
+        draw_grid(arguments.plot, device)

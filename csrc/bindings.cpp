@@ -125,7 +125,7 @@ void bind_structs(py::module_& module) {
   {
     using S = Problem;
     bind_struct(module, "Problem", REQUIRED(batch), REQUIRED(d), REQUIRED(is_double),
-                REQUIRED(with_features), REQUIRED(profile), REQUIRED(beta), REQUIRED(gain),
+                REQUIRED(with_features), OPTIONAL(any_profile), REQUIRED(profile), REQUIRED(beta), REQUIRED(gain),
                 REQUIRED(stretch), REQUIRED(bandwidth), REQUIRED(centre), REQUIRED(metric),
                 REQUIRED(precision), REQUIRED(whitener), REQUIRED(owners), REQUIRED(sources));
   }
@@ -168,7 +168,7 @@ void bind_structs(py::module_& module) {
     bind_struct(module, "CompactJob", REQUIRED(goal), REQUIRED(statistic), REQUIRED(n), REQUIRED(d),
                 REQUIRED(is_double), REQUIRED(profile), REQUIRED(beta), REQUIRED(gain),
                 REQUIRED(length), REQUIRED(upstream), REQUIRED(x), REQUIRED(score), REQUIRED(out),
-                OPTIONAL(scratch));
+                OPTIONAL(scratch), OPTIONAL(batch), OPTIONAL(bandwidths), OPTIONAL(upstreams), OPTIONAL(at), OPTIONAL(m));
   }
   {
     using S = Context;
@@ -268,6 +268,7 @@ void bind(py::module_& module) {
   module.def("prefer_huge_pages", prefer_huge_pages);
   module.def("cuda_backend", cuda_backend);
   module.attr("OWNER_ALIGNMENT") = kOwnerAlignment;
+  module.attr("COMPACT_BLOCK") = kCompactBlock;
   module.attr("DONE") = kDone;
   module.attr("DECLINED") = kDeclined;
   module.attr("WORD_ROWS") = kWordRows;

@@ -133,3 +133,58 @@ def in_units(z, score, correlation=0.9):
         torch.linalg.cholesky(correlation ** (lags[:, None] - lags).abs()) * torch.logspace(-3, 3, len(lags))[:, None]
     )
     return z @ root.T, torch.linalg.solve_triangular(root, score, upper=False, left=False)
+
+
+def shifted(x, s):
+    return x + 1e4, s
+
+
+def modes_at(distance):
+    def make(x, s):
+        return x + distance * torch.randn(len(x), 1).sign(), s
+
+    return make
+
+
+def burn_in(x, s):
+    scale = torch.ones(len(x), 1)
+    scale[:4] = 300
+    x, s = x * scale, s * scale**2
+    x[1], x[3] = x[0], x[2] + 0.1
+    return x, s
+
+
+def repeated(x, s):
+    rows = torch.randint(12, (len(x),))
+    return x[rows], s[rows]
+
+
+def wide_with_faint_scores(x, s):
+    return x * 300, s / 300
+
+
+def one_enormous_score(x, s):
+    x[5], s[5] = 1e3, 1e12
+    return x, s
+
+
+HARD_CASES = {f"modes_{distance:g}": modes_at(distance) for distance in (3, 10, 100, 1e4)}
+HARD_CASES |= {case.__name__: case for case in (shifted, burn_in, repeated, wide_with_faint_scores, one_enormous_score)}
+
+
+def gradients(function, *values):
+    leaves = [value.detach().clone().requires_grad_() for value in values]
+    return torch.autograd.grad(function(*leaves), leaves)
+
+
+def assert_gradients(ours, theirs, *values):
+    """Where a gradient's terms have random signs, its own size is about 1/√n of theirs."""
+    expected = gradients(theirs, *(value.double() for value in values))
+    for got, wanted in zip(gradients(ours, *values), expected, strict=True):
+        oracle.assert_dense(got, wanted, wanted.abs() * (1 if wanted.ndim else 10))
+
+
+def assert_witness(target, kernel, x, s, at):
+    attraction, repulsion = (term.detach() for term in oracle.witness_terms(kernel, x, s, at))
+    size = (attraction.abs() + repulsion.abs()).mean(1)
+    oracle.assert_dense(target(se.witness, x, s, kernel, at=at), (attraction + repulsion).mean(1), size)

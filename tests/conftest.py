@@ -52,7 +52,8 @@ def pytest_generate_tests(metafunc):
     def parameters(names):
         return [pytest.param(name, marks=[pytest.mark.gpu] if "cuda" in name else []) for name in names]
 
-    if "target" in metafunc.fixturenames:
+    chosen = any(mark.args[0] == "target" for mark in metafunc.definition.iter_markers("parametrize"))
+    if "target" in metafunc.fixturenames and not chosen:
         names = [*CPU_TARGETS, *GPU_TARGETS]
         if not metafunc.definition.get_closest_marker("large"):
             names.append("emulator")

@@ -9,7 +9,10 @@ for dtype in torch.float32, torch.float64:
         x = torch.randn(301, d, dtype=dtype, device="cuda")
         x[:3] += 1e4  # the safe path
         for kernel in se.RBF(9.0), se.IMQ(9.0), se.Matern52(9.0, preconditioner=torch.ones(d)):
-            se.ksd(x, -x, kernel, weights=torch.rand(301, device="cuda"), backend="native")
+            for weights in None, torch.rand(301, device="cuda"):  # the compact routine, and the tiles
+                se.ksd(x.clone().requires_grad_(), -x, kernel, weights=weights, backend="native").backward()
+            se.witness(x[:15], -x[:15], kernel, at=x, backend="native")
+            se.witness(x, -x, kernel, at=x[:45], backend="native")
     options = {"kernel": se.IMQ(9.0), "backend": "native"}
     x = x[:, :19].contiguous()
     moving = x.clone().requires_grad_()

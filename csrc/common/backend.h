@@ -33,10 +33,10 @@ enum class Consumer {
   terms,        //                                           out: T (batch, 5, sources, owners)
   sign_forms,   // operand: uint32 (words, stride), 1 is -1  out: double (batch, stride)
   count_forms,  // operand: int8 (words, stride, kWordRows)  out: double (batch, stride)
-  // These use no features. common/pullback.h lists the rows of the first two.
+  // common/pullback.h lists the rows of these two. With features, they take the product form.
   witness,   // operand: as PullOptions says             out: double (batch, d, owners)
   pullback,  // operand: as PullOptions says             out: double (batch, rows, owners)
-  // `sources` are the steps to take, from 1. `out` is the objective, padded with infinities.
+  // It uses no features. `sources` are the steps to take, from 1. `out` is the objective, padded with infinities.
   thinning  // operand: Index (batch, columns), filled   out: double (batch, stride)
 };
 
@@ -61,6 +61,7 @@ struct Problem {
   Index d;
   bool is_double;
   bool with_features;  // or else the workspace is the exact copy alone
+  bool any_profile;    // RBF too takes the layout of the others, which alone gives h du/dh
   Profile profile;
   double beta;
   double gain;
@@ -150,10 +151,13 @@ struct ProductJob {
   Strided out;  // (batch, n, m), with a column_step of 1
 };
 
+// Points to a block of the CPU's compact routine. Its pairs' coefficients stay in the L2 cache.
+constexpr Index kCompactBlock = 384;
+
 enum class Goal { value, gradient, witness, distances };
 enum class Statistic { u, v, root };
 
-// One unweighted square problem without a preconditioner, from its inputs to its result.
+// An unweighted problem without a preconditioner, from its inputs to its result.
 struct CompactJob {
   Goal goal;
   Statistic statistic;
@@ -171,6 +175,14 @@ struct CompactJob {
   // distances over j < i, in the order of j.
   Address out;
   Address scratch;  // Backend::compact_bytes, kept from one call to the next
+
+  // The rest is for a GPU, whose arrays lead with a batch, and whose host reads none of them. The
+  // scratch memory's first T is left a NaN if a result is not finite, and else 0.
+  Index batch;
+  Address bandwidths;  // double (batch) or null: each multiplies `length`
+  Address upstreams;   // T (batch), in place of `upstream`
+  Address at;          // T (batch, m, d): the witness's points, or null for `x`
+  Index m;
 };
 
 // What Backend::compact returns when it has no further step to take.
@@ -193,7 +205,7 @@ struct Backend {
   void (*rbm_score)(const RbmJob&, const Context&);
   void (*distances)(const DistanceJob&, const Context&);      // null on a GPU
   void (*product)(const ProductJob&, const Context&);         // null on a GPU
-  Index (*compact_bytes)(const CompactJob&, const Context&);  // null on a GPU
+  Index (*compact_bytes)(const CompactJob&, const Context&);
   // Takes some tens of milliseconds of steps from this one, the first being 0. Returns the next.
   Index (*compact)(const CompactJob&, Index step, const Context&);
   bool sides_share_workspace;

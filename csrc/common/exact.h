@@ -55,17 +55,22 @@ STEIN_KERNEL_INLINE void find_centre(const Problem& problem, Index item, Index k
   as<T>(problem.centre)[item * d + k] = median;
 }
 
+// A GPU's threads share a point: each takes every step-th coordinate.
+struct Share {
+  Index first = 0, step = 1;
+};
+
 // Copies point i, and returns its |s|^2. Padding sits at the centre, where it upsets no norm.
 template <class T, bool kPreconditioned>
 STEIN_KERNEL_INLINE double copy_point(const Problem& problem, const Points& points, Index item,
-                                      Index i, ExactPoints<kPreconditioned> exact) {
+                                      Index i, ExactPoints<kPreconditioned> exact, Share share = {}) {
   const Index d = problem.d, row = item * points.n + i;
   const bool real = i < points.n;
   const T* x = real ? as<const T>(points.x) + row * d : as<const T>(problem.centre) + item * d;
   const double length = length_of(problem, item);
   double* point = exact.point(i);
   double squared_score = 0;
-  for (Index k = 0; k < d; ++k) {
+  for (Index k = share.first; k < d; k += share.step) {
     const double s = real ? as<const T>(points.score)[row * d + k] * length : 0.0;
     point[k * exact.kStep + kPosition * kExactPanel] = x[k];
     point[k * exact.kStep + kScore * kExactPanel] = s;
@@ -94,11 +99,11 @@ STEIN_KERNEL_INLINE V sum_error(V a, V b, V sum) {
 // Fills the preconditioner's fields of the lanes at `point`. Products of two high halves are
 // exact, so this holds whether or not the compiler fuses them.
 template <class V, class T>
-STEIN_KERNEL_INLINE void precondition(const Problem& problem, const T* centre, double* point) {
+STEIN_KERNEL_INLINE void precondition(const Problem& problem, const T* centre, double* point, Share share = {}) {
   using Exact = ExactPoints<true>;
   const Index d = problem.d;
   const bool dense = problem.metric == Metric::dense;
-  for (Index a = 0; a < d; ++a) {
+  for (Index a = share.first; a < d; a += share.step) {
     V whitened(0), high(0), low(0);
     for (Index b = dense ? 0 : a; b < (dense ? d : a + 1); ++b) {
       const Index entry = dense ? a * d + b : a;

@@ -55,6 +55,18 @@ Trust<T> trust_for(const Problem& problem, double roughness) {
 // enter the formulas as (owner's term + source's term). Term 0 is always -|w|^2 / 2.
 // `excess` is positive where a pair has to be computed from direct differences.
 
+template <int kWhich, class V>
+STEIN_KERNEL_INLINE V squared_distance(const V* products, const V* owner, const V* source) {
+  return V(-2) * (products[kWhich] + (owner[kWhich] + source[kWhich]));
+}
+
+template <class Phi, class V, class T>
+STEIN_KERNEL_INLINE V excess_in_distance(Phi phi, Trust<T> trust, const V* products, const V* owner,
+                                         const V* source) {
+  const V r = squared_distance<0>(products, owner, source);
+  return V(-2) * Math<V>::max(owner[0], source[0]) - V(trust.norm) * phi.slack(r);
+}
+
 // RBF alone: u = exp(-r / 2) [(s - x)'(t - y) + x'y + a(x) + a(y)], a = x's - |x|^2 + d / 2.
 struct GaussianLayout {
   static constexpr int kProducts = 2, kTerms = 2, kImageTerm = 0;
@@ -71,15 +83,18 @@ struct GaussianLayout {
     terms[1] = terms[1] + (w * (s - w) + V(0.5));
   }
   template <class V>
+  STEIN_KERNEL_INLINE static V bracket(const V* products, const V* owner, const V* source) {
+    return products[0] + (products[1] + (owner[1] + source[1]));
+  }
+  template <class V>
   STEIN_KERNEL_INLINE static V value(Rbf, const V* products, const V* owner, const V* source) {
     const V exponent = products[0] + (owner[0] + source[0]);
-    return Math<V>::exp(exponent) * (products[0] + (products[1] + (owner[1] + source[1])));
+    return Math<V>::exp(exponent) * bracket(products, owner, source);
   }
   template <class V, class T>
   STEIN_KERNEL_INLINE static V excess(Rbf phi, Trust<T> trust, const V* products, const V* owner,
                                       const V* source) {
-    const V r = V(-2) * (products[0] + (owner[0] + source[0]));
-    return V(-2) * Math<V>::max(owner[0], source[0]) - V(trust.norm) * phi.slack(r);
+    return excess_in_distance(phi, trust, products, owner, source);
   }
 };
 
@@ -104,28 +119,31 @@ struct GeneralLayout {
     terms[1] = terms[1] + (p * s + V(0.5));
     if constexpr (kPreconditioned) terms[2] = terms[2] - V(0.5) * p * p;
   }
+  template <class V>
+  struct Parts {
+    V r, metric, scores, cross;
+  };
+  template <class V>
+  STEIN_KERNEL_INLINE static Parts<V> parts(const V* products, const V* owner, const V* source) {
+    const V mixed = (products[1] - products[kImageTerm]) - products[kScores];
+    return {squared_distance<0>(products, owner, source),
+            squared_distance<kImageTerm>(products, owner, source), products[kScores],
+            (owner[1] + source[1]) - mixed};
+  }
   template <class Phi, class V>
   STEIN_KERNEL_INLINE static V value(Phi phi, const V* products, const V* owner, const V* source) {
-    const V mixed = (products[1] - products[kImageTerm]) - products[kScores];
-    const V cross = (owner[1] + source[1]) - mixed;
-    const V metric = distance<kImageTerm>(products, owner, source);
-    return stein_value(phi(distance<0>(products, owner, source)), products[kScores], cross, metric);
+    const auto [r, metric, scores, cross] = parts(products, owner, source);
+    return stein_value(phi(r), scores, cross, metric);
   }
   template <class Phi, class V, class T>
   STEIN_KERNEL_INLINE static V excess(Phi phi, Trust<T> trust, const V* products, const V* owner,
                                       const V* source) {
     using M = Math<V>;
-    const V r = distance<0>(products, owner, source);
-    const V in_r = V(-2) * M::max(owner[0], source[0]) - V(trust.norm) * phi.slack(r);
+    const V r = squared_distance<0>(products, owner, source);
+    const V in_r = excess_in_distance(phi, trust, products, owner, source);
     // `mixed` loses digits in proportion to |p| |q|, however far apart the points are.
     const V room = V(trust.norm / 2) * (V(trust.trace) + M::abs(products[kScores] * r));
     return M::max(in_r, owner[kImageTerm] * source[kImageTerm] - room * room);
-  }
-
- private:
-  template <int kWhich, class V>
-  STEIN_KERNEL_INLINE static V distance(const V* products, const V* owner, const V* source) {
-    return V(-2) * (products[kWhich] + (owner[kWhich] + source[kWhich]));
   }
 };
 
@@ -138,7 +156,8 @@ STEIN_KERNEL_INLINE V norm_of(const V* terms) {
 template <class Visitor>
 auto with_layout(const Problem& problem, Visitor visit) {
   if (problem.metric != Metric::identity) return visit(GeneralLayout<true>{});
-  return problem.profile == Profile::rbf ? visit(GaussianLayout{}) : visit(GeneralLayout<false>{});
+  const bool is_gaussian = problem.profile == Profile::rbf && !problem.any_profile;
+  return is_gaussian ? visit(GaussianLayout{}) : visit(GeneralLayout<false>{});
 }
 
 template <class Layout, class Visitor>

@@ -6,8 +6,6 @@
 
 namespace stein::STEIN_TARGET {
 
-// Points to a block. Its pairs' coefficients stay in the L2 cache.
-constexpr Index kCompactBlock = 384;
 static_assert(kCompactBlock % kPadding == 0);
 
 // Calls visit(k, load, store) for each vector of a row of d. The last may be partial.

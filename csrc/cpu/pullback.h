@@ -1,21 +1,79 @@
-// The witness and the gradients: a strip of owners, one vector at a time, against slabs of sources
+// The witness and the gradients by differences: a strip of owners, one vector at a time, against slabs of sources
 // that stay in L1 for both passes. common/pullback.h has the formulas.
 #pragma once
+
+#include <algorithm>
 
 #include "common/pullback.h"
 #include "cpu/tile.h"
 
 namespace stein::STEIN_TARGET {
 
+// A vector of owners' weights with a tile of sources, which are zero outside the job.
+template <class T>
+void load_weights(const Task& task, int vector, Index first_source, int count,
+                  Pack<T, 1> (&weights)[kTileSources]) {
+  using V = Pack<T, 1>;
+  const Problem& problem = task.problem;
+  const T* operand = as<const T>(task.job.operand);
+  const Index row = task.item * problem.sources.n + first_source;
+  const Index owner = task.first_owner + vector * V::kSize;
+  const Index lanes = lesser<Index>(V::kSize, task.owners - vector * V::kSize);
+  V real(1);
+  for (Index i = lanes; i < V::kSize; ++i) real.part[0][i] = 0;
+  for (int j = 0; j < kTileSources; ++j) {
+    if (j >= count) {
+      weights[j] = V(0);
+    } else if (!task.job.pull.dense) {
+      weights[j] = operand ? real * V::splat(operand[row + j]) : real;
+    } else if (lanes == V::kSize) {
+      weights[j] = V::load(operand + (row + j) * problem.owners.n + owner);
+    } else {
+      weights[j] = V(0);
+      std::memcpy(&weights[j].part, operand + (row + j) * problem.owners.n + owner,
+                  lanes * sizeof(T));
+    }
+  }
+  if (!task.job.pull.off_diagonal) return;
+  const Index end = lesser(owner + V::kSize, first_source + count);
+  for (Index i = greater(owner, first_source); i < end; ++i) {
+    weights[i - first_source].part[0][i - owner] = 0;
+  }
+}
+
+// A vector of owners' part of the output.
+template <class T>
+class Rows {
+  using V = Pack<T, 1>;
+
+ public:
+  Rows(const Task& task, int vector, Index rows)
+      : n_(task.problem.owners.n),
+        lanes_(lesser<Index>(V::kSize, task.owners - vector * V::kSize)),
+        amplitude_(amplitude_of(task.problem, task.item)),
+        first_(as<double>(task.job.out) + task.item * rows * n_ + task.first_owner + vector * V::kSize) {}
+
+  STEIN_INLINE void add(Index row, V sums) const {
+    using Wide = Widened<T, 1>;
+    double* out = first_ + row * n_;
+    if (lanes_ == V::kSize) return (Wide::load(out) + Wide(amplitude_) * widen(sums)).store(out);
+    for (Index i = 0; i < lanes_; ++i) out[i] += amplitude_ * sums.part[0][i];
+  }
+
+ private:
+  Index n_, lanes_;
+  double amplitude_;
+  double* first_;
+};
+
 template <class T, class Pull>
-class PullbackEngine {
+class DirectPullback {
   using V = Pack<T, 1>;
   static constexpr bool kPre = Pull::kPreconditioned;
   static constexpr int kFields = kStagedFields<kPre>, kSlab = kTileSources;
   // Sources per step of the first pass, and coordinates per step of the second: either way, the
   // accumulators take half of the registers.
   static constexpr int kBlock = (kVectorBytes == 64 ? 4 : 2) * (Pull::kScalars ? 1 : 2);
-  static constexpr Index kFlushSources = 1024;  // bounds the length of sums in T
 
  public:
   static Index scratch_bytes(Index d) {
@@ -23,37 +81,42 @@ class PullbackEngine {
     return round_up(values * Index(sizeof(T)), 64);
   }
 
-  PullbackEngine(const Task& task, Address scratch)
+  DirectPullback(const Task& task, ExactPoints<kPre> owners, ExactPoints<kPre> sources, Address scratch)
       : task_(task),
+        exact_owners_(owners),
+        exact_sources_(sources),
         d_(task.problem.d),
         scaling_(length_of(task.problem, task.item)),
         sources_(as<T>(scratch)),
         owners_(sources_ + kFields * d_ * kSlab),
         totals_(reinterpret_cast<V*>(owners_ + kFields * d_ * Strip<T>::kSize)) {}
 
-  void run() {
-    const int vectors = int(ceil_div(task_.owners, V::kSize));
-    for (int i = 0; i < vectors; ++i) {
-      stage<V::kSize>(Side::owners, first_owner(i), owners(i));
+  // Adds a tile of sources to the sums of the vectors of owners whose bits are set.
+  void take(unsigned vectors, Index first_source, int count) {
+    if (!vectors) return;
+    stage<kSlab>(exact_sources_, first_source, sources_);
+    for (int i = 0; i * V::kSize < task_.owners; ++i) {
+      if (!(vectors >> i & 1)) continue;
+      if (!(staged_ >> i & 1)) stage<V::kSize>(exact_owners_, task_.first_owner + i * V::kSize, owners(i));
+      if (!(summed_ >> i & 1)) std::fill_n(totals_ + i * Pull::rows(d_), Pull::rows(d_), V(0));
+      staged_ |= 1u << i, summed_ |= 1u << i;
+      tile(i, first_source, count);
     }
-    for (Index begin = task_.sources.begin; begin < task_.sources.end; begin += kFlushSources) {
-      const Index end = lesser(begin + kFlushSources, task_.sources.end);
-      for (Index row = 0; row < vectors * Pull::rows(d_); ++row) totals_[row] = V(0);
-      for (Index first = begin; first < end; first += kSlab) {
-        stage<kSlab>(Side::sources, first, sources_);
-        for (int i = 0; i < vectors; ++i) tile(i, first, int(lesser<Index>(kSlab, end - first)));
+  }
+
+  // Moves the sums to the output.
+  void deposit() {
+    for (int i = 0; summed_; ++i, summed_ >>= 1) {
+      const Rows<T> rows(task_, i, Pull::rows(d_));
+      for (Index row = 0; summed_ & 1 && row < Pull::rows(d_); ++row) {
+        rows.add(row, totals_[i * Pull::rows(d_) + row]);
       }
-      for (int i = 0; i < vectors; ++i) deposit(i);
     }
   }
 
  private:
   using Coefficients = V[kSlab][Pull::kCoefficients];
 
-  Index first_owner(int vector) const { return task_.first_owner + vector * V::kSize; }
-  Index lanes(int vector) const {
-    return lesser<Index>(V::kSize, task_.owners - vector * V::kSize);
-  }
   T* owners(int vector) const { return owners_ + vector * kFields * d_ * V::kSize; }
 
   STEIN_INLINE static Fields<V> owner(const T* owners, Index k) {
@@ -64,9 +127,8 @@ class PullbackEngine {
   }
 
   template <int kCount>
-  __attribute__((noinline)) STEIN_FLATTEN void stage(Side side, Index first, T* to) const {
+  __attribute__((noinline)) STEIN_FLATTEN void stage(ExactPoints<kPre> exact, Index first, T* to) const {
     using Wide = Pack<double, 1>;
-    const auto exact = Panels<T, GeneralLayout<kPre>>(task_.problem, side, task_.item).exact;
     const double scale = scaling_.exact;
     for (int lane = 0; lane < kCount; lane += Wide::kSize) {
       const double* point = exact.point(first + lane);
@@ -88,7 +150,7 @@ class PullbackEngine {
     } else {
       sum_pieces<false>(owners(vector), count, sums);
     }
-    load_weights(vector, first_source, count, weights);
+    load_weights(task_, vector, first_source, count, weights);
     with_profile(task_.problem.profile, task_.problem.beta, [&](auto phi) {
       epilogue(phi, sums, weights, count, coefficients, totals + Pull::kVectors * d_);
     });
@@ -135,28 +197,6 @@ class PullbackEngine {
           keep(&PairSums<V>::source_drift);
         }
       }
-    }
-  }
-
-  void load_weights(int vector, Index first_source, int count, V* weights) const {
-    const Problem& problem = task_.problem;
-    const T* operand = as<const T>(task_.job.operand);
-    const Index row = task_.item * problem.sources.n + first_source, owner = first_owner(vector);
-    for (int j = 0; j < count; ++j) {
-      if (!task_.job.pull.dense) {
-        weights[j] = V::splat(operand ? operand[row + j] : T(1));
-      } else if (lanes(vector) == V::kSize) {
-        weights[j] = V::load(operand + (row + j) * problem.owners.n + owner);
-      } else {
-        weights[j] = V(0);
-        std::memcpy(&weights[j].part, operand + (row + j) * problem.owners.n + owner,
-                    lanes(vector) * sizeof(T));
-      }
-    }
-    if (!task_.job.pull.off_diagonal) return;
-    const Index end = lesser(owner + V::kSize, first_source + count);
-    for (Index i = greater(owner, first_source); i < end; ++i) {
-      weights[i - first_source].part[0][i - owner] = 0;
     }
   }
 
@@ -207,22 +247,9 @@ class PullbackEngine {
     }
   }
 
-  void deposit(int vector) const {
-    const Index rows = Pull::rows(d_), n = task_.problem.owners.n, count = lanes(vector);
-    const double amplitude = amplitude_of(task_.problem, task_.item);
-    double* out = as<double>(task_.job.out) + task_.item * rows * n + first_owner(vector);
-    using Wide = Widened<T, 1>;
-    for (Index row = 0; row < rows; ++row, out += n) {
-      const V& total = totals_[vector * rows + row];
-      if (count == V::kSize) {
-        (Wide::load(out) + Wide(amplitude) * widen(total)).store(out);
-      } else {
-        for (Index i = 0; i < count; ++i) out[i] += amplitude * total.part[0][i];
-      }
-    }
-  }
-
   const Task& task_;
+  ExactPoints<kPre> exact_owners_, exact_sources_;
+  unsigned staged_ = 0, summed_ = 0;  // a bit per vector of owners
   Index d_;
   Scaling scaling_;
   T* sources_;

@@ -5,7 +5,7 @@
 #include "cpu/forms.h"
 #include "cpu/owner_sums.h"
 #include "cpu/product.h"
-#include "cpu/pullback.h"
+#include "cpu/pullback_products.h"
 #include "cpu/rbm.h"
 #include "cpu/thinning.h"
 
@@ -53,9 +53,7 @@ bool is_pullback(const Job& job) {
 template <class T>
 Index bytes_per_thread(const Problem& problem, const Job& job) {
   if (!is_pullback(job)) return round_up(job.columns * Index(sizeof(StripTotals<T>)), 64);
-  return with_pullback(problem, job, [&](auto pull) {
-    return PullbackEngine<T, decltype(pull)>::scratch_bytes(problem.d);
-  });
+  return pullback_bytes<T>(problem, job);
 }
 
 // Scratch is each thread's own part, then each task's part of the forms.
@@ -78,9 +76,7 @@ void run_task(const Task& task, Address scratch, double* forms) {
     return with_layout(task.problem, [&](auto layout) { terms<T, decltype(layout)>(task); });
   }
   if (is_pullback(task.job)) {
-    return with_pullback(task.problem, task.job, [&](auto pull) {
-      PullbackEngine<T, decltype(pull)>(task, scratch).run();
-    });
+    return with_form(task.problem, task.job, [&](auto form) { pull_back<T, decltype(form)>(task, scratch); });
   }
   with_tiles<T>(task, [&](const Tiles<T>& tiles) {
     if (consumer == Consumer::row_sums) row_sums(task, tiles);

@@ -44,6 +44,63 @@ STEIN_INLINE void for_each_direct_pair(const Task& task, const Panels<T, Layout>
   }
 }
 
+// A task's owners and sources, and the products of their features.
+template <class T, class Layout>
+class PanelPair {
+  using V = Strip<T>;
+  static constexpr int kPanel = Panels<T, Layout>::kPanel;
+
+ public:
+  const Panels<T, Layout> owners, sources;
+
+  explicit PanelPair(const Task& task)
+      : owners(task.problem, Side::owners, task.item),
+        sources(task.problem, Side::sources, task.item),
+        piece_(piece_of(task.problem.d)) {
+    for (int f = 0; f < Layout::kProducts; ++f) {
+      for (int i = 0; i < kBlockVectors; ++i) {
+        owner_features_[f][i] = owners.feature(f, task.first_owner + i * kLanes<T>);
+      }
+    }
+  }
+
+  STEIN_INLINE V owner_feature(int product, Index k) const {
+    return V::generate(
+        [&](int i) { return load_vector<Vector<T>>(owner_features_[product][i] + k * kPanel); });
+  }
+
+  // out[j], for each source of a tile.
+  STEIN_INLINE void multiply(int product, Index first_source, V* out) const {
+    multiply_piece<false>(product, first_source, 0, out);
+    for (Index k = piece_; k < sources.d; k += piece_) {
+      multiply_piece<true>(product, first_source, k, out);
+    }
+  }
+
+ private:
+  template <bool kAdd>
+  __attribute__((noinline)) void multiply_piece(int product, Index first_source, Index k,
+                                                V* __restrict out) const {
+    const Index d = sources.d, depth = lesser(piece_, d - k);
+    const T* vectors[kBlockVectors];
+    STEIN_UNROLL
+    for (int i = 0; i < kBlockVectors; ++i) vectors[i] = owner_features_[product][i] + k * kPanel;
+    const T* panel = sources.feature(product, first_source) + k * kPanel;
+    for (const V* end = out + kTileSources; out != end; panel += d * kPanel) {
+      STEIN_UNROLL
+      for (int j = 0; j < kPanel; j += kBlockRows) {
+        V sums[kBlockRows];
+        STEIN_TARGET::multiply(panel + j, 1, kPanel, vectors, kPanel, depth, sums);
+        STEIN_UNROLL
+        for (int r = 0; r < kBlockRows; ++r, ++out) *out = kAdd ? *out + sums[r] : sums[r];
+      }
+    }
+  }
+
+  Index piece_;
+  const T* owner_features_[Layout::kProducts][kBlockVectors];
+};
+
 template <class T, class Layout, class Phi>
 class TileEngine final : public Tiles<T> {
   using V = Strip<T>;
@@ -60,21 +117,15 @@ class TileEngine final : public Tiles<T> {
   TileEngine(const Task& task, Phi phi)
       : task_(task),
         phi_(phi),
-        owners_(task.problem, Side::owners, task.item),
-        sources_(task.problem, Side::sources, task.item),
+        pair_(task),
         trust_(trust_for<T>(task.problem, 1)),
-        owner_norm_(owners_.norm(task.first_owner, V::kSize)),
-        piece_(piece_of(task.problem.d)) {
+        owner_norm_(pair_.owners.norm(task.first_owner, V::kSize)) {
     for (int f = 0; f < Layout::kTerms; ++f) {
-      owner_terms_[f] = V::load(owners_.terms + f * owners_.padded + task.first_owner);
+      owner_terms_[f] = V::load(pair_.owners.terms + f * pair_.owners.padded + task.first_owner);
     }
     for (int f = 0; f < Layout::kProducts; ++f) {
-      for (int i = 0; i < kBlockVectors; ++i) {
-        owner_features_[f][i] = owners_.feature(f, task.first_owner + i * kLanes<T>);
-      }
-      for (Index k = 0; k < lesser<Index>(owners_.d, kShallow); ++k) {
-        shallow_features_[k][f] = V::generate(
-            [&](int i) { return load_vector<Vector<T>>(owner_features_[f][i] + k * kPanel); });
+      for (Index k = 0; k < lesser<Index>(pair_.owners.d, kShallow); ++k) {
+        shallow_features_[k][f] = pair_.owner_feature(f, k);
       }
     }
   }
@@ -83,7 +134,7 @@ class TileEngine final : public Tiles<T> {
     std::uint32_t untrusted = ~0u;  // a bit per source
     if (trust_.norm >= 0) {
       Products products;
-      for (int f = 0; f < Layout::kProducts; ++f) multiply_features(f, first_source, products[f]);
+      for (int f = 0; f < Layout::kProducts; ++f) pair_.multiply(f, first_source, products[f]);
       untrusted = find_untrusted(first_source, products);
       if (~untrusted) epilogue(first_source, products, u);
     }
@@ -92,12 +143,12 @@ class TileEngine final : public Tiles<T> {
   }
 
   V sum(Index first_source, const T* weights) const override {
-    if (owners_.d <= kShallow && is_whole(first_source) && !is_suspect(first_source)) {
+    if (pair_.owners.d <= kShallow && is_whole(first_source) && !is_suspect(first_source)) {
       if (weights) {
-        return owners_.d < 6 ? shallow_sum<true, kShallowRows>(first_source, weights)
+        return pair_.owners.d < 6 ? shallow_sum<true, kShallowRows>(first_source, weights)
                              : shallow_sum<true, kMostShallowRows>(first_source, weights);
       }
-      return owners_.d < 6 ? shallow_sum<false, kShallowRows>(first_source, nullptr)
+      return pair_.owners.d < 6 ? shallow_sum<false, kShallowRows>(first_source, nullptr)
                            : shallow_sum<false, kMostShallowRows>(first_source, nullptr);
     }
     V u[kTileSources], sums[2] = {V(0), V(0)};  // two chains cover the latency of an addition
@@ -111,7 +162,7 @@ class TileEngine final : public Tiles<T> {
 
  private:
   STEIN_INLINE bool is_suspect(Index first_source) const {
-    return trust_.suspects(owner_norm_, sources_.norm(first_source, kTileSources));
+    return trust_.suspects(owner_norm_, pair_.sources.norm(first_source, kTileSources));
   }
 
   STEIN_INLINE bool is_whole(Index first_source) const {
@@ -123,38 +174,12 @@ class TileEngine final : public Tiles<T> {
             (lead - kTileSources + 1 >= lags.begin && lead + V::kSize <= lags.end));
   }
 
-  template <bool kAdd>
-  __attribute__((noinline)) void multiply_piece(int product, Index first_source, Index k,
-                                                V* __restrict out) const {
-    const Index d = sources_.d, depth = lesser(piece_, d - k);
-    const T* vectors[kBlockVectors];
-    STEIN_UNROLL
-    for (int i = 0; i < kBlockVectors; ++i) vectors[i] = owner_features_[product][i] + k * kPanel;
-    const T* panel = sources_.feature(product, first_source) + k * kPanel;
-    for (const V* end = out + kTileSources; out != end; panel += d * kPanel) {
-      STEIN_UNROLL
-      for (int j = 0; j < kPanel; j += kBlockRows) {
-        V sums[kBlockRows];
-        multiply(panel + j, 1, kPanel, vectors, kPanel, depth, sums);
-        STEIN_UNROLL
-        for (int r = 0; r < kBlockRows; ++r, ++out) *out = kAdd ? *out + sums[r] : sums[r];
-      }
-    }
-  }
-
-  STEIN_INLINE void multiply_features(int product, Index first_source, V* out) const {
-    multiply_piece<false>(product, first_source, 0, out);
-    for (Index k = piece_; k < sources_.d; k += piece_) {
-      multiply_piece<true>(product, first_source, k, out);
-    }
-  }
-
   // Calls visit(j, products, owners' terms, source's terms) for each source of the tile.
   template <class Visitor>
   STEIN_INLINE void for_each_source(Index first_source, const Products& products,
                                     Visitor visit) const {
-    const T* terms = sources_.terms + first_source;
-    const Index padded = sources_.padded;
+    const T* terms = pair_.sources.terms + first_source;
+    const Index padded = pair_.sources.padded;
     for (int j = 0; j < kTileSources; ++j) {
       V dots[Layout::kProducts], source[Layout::kTerms];
       STEIN_UNROLL
@@ -178,11 +203,11 @@ class TileEngine final : public Tiles<T> {
   __attribute__((noinline)) STEIN_FLATTEN V shallow_sum(Index first_source,
                                                         const T* weights) const {
     const Phi phi = phi_;
-    const Index d = sources_.d, padded = sources_.padded;
-    const T* terms = sources_.terms + first_source;
+    const Index d = pair_.sources.d, padded = pair_.sources.padded;
+    const T* terms = pair_.sources.terms + first_source;
     V sum(0);
     for (int first = 0; first < kTileSources; first += kPanel) {
-      const T* panel = sources_.feature(0, first_source + first);
+      const T* panel = pair_.sources.feature(0, first_source + first);
       for (int j = 0; j < kPanel; j += kRows) {
         V dots[kRows][Layout::kProducts];
         const auto step = [&](Index k, bool starts) {
@@ -223,11 +248,11 @@ class TileEngine final : public Tiles<T> {
                                                          Index first_source, V* u) const {
     for (int j = 0; j < kTileSources && first_source + j < task_.sources.end; j += 2) {
       if (!(untrusted >> j & 3)) continue;
-      for_each_direct_pair(task_, owners_, sources_, first_source + j, [&](int lane, auto& sums) {
+      for_each_direct_pair(task_, pair_.owners, pair_.sources, first_source + j, [&](int lane, auto& sums) {
         STEIN_UNROLL
         for (int e = 0; e < 2; ++e) {
           store_as(reinterpret_cast<T*>(u + j + e) + lane,
-                   direct_value(phi_(sums[e].r), sums[e], owners_.d));
+                   direct_value(phi_(sums[e].r), sums[e], pair_.owners.d));
         }
       });
     }
@@ -251,13 +276,11 @@ class TileEngine final : public Tiles<T> {
 
   const Task& task_;
   Phi phi_;
-  Panels<T, Layout> owners_, sources_;
+  PanelPair<T, Layout> pair_;
   Trust<T> trust_;
   T owner_norm_;
-  Index piece_;
   V shallow_features_[kShallow][Layout::kProducts];
   V owner_terms_[Layout::kTerms];
-  const T* owner_features_[Layout::kProducts][kBlockVectors];
 };
 
 // Calls consume(tiles) with the engine that serves the task's problem.

@@ -29,6 +29,9 @@ struct Partials {
 // Adds the copies to job.out, in a fixed order and times the amplitude.
 void collect(const Problem&, const Job&, const Partials&, const Context&);
 
+Index compact_bytes(const CompactJob&, const Context&);
+Index compact(const CompactJob&, Index step, const Context&);
+
 void rbm_score(const RbmJob&, const Context&);
 
 }  // namespace stein::STEIN_TARGET

@@ -30,9 +30,7 @@ struct TileOperand<float, kRows> {
     unscale = 1 / scale;
     for_each_entry<kRows>([&](int i, int j, int e) {
       if (e % 2) return;
-      const float a = u[i][j][e] * scale, b = u[i][j][e + 1] * scale;
-      high[i][e / 2][j] = pack_halves(a, b);
-      low[i][e / 2][j] = pack_halves(a - round_to_half(a), b - round_to_half(b));
+      split_halves(u[i][j][e] * scale, u[i][j][e + 1] * scale, high[i][e / 2][j], low[i][e / 2][j]);
     });
   }
 

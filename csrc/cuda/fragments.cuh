@@ -29,6 +29,14 @@ struct alignas(16) TermsSlot {
   T unscale[4];  // per product: what undoes the scaling of its features
   T norm;        // the largest in the group, or infinity if no pair of it can be trusted
   T unfit;       // 1 if the features do not fit the operands' range, else 0
+
+  // A lane's two neighbouring sources, in one load.
+  struct alignas(2 * sizeof(T)) Pair {
+    T value[2];
+  };
+  STEIN_KERNEL_INLINE Pair pair(int term, int index) const {
+    return reinterpret_cast<const Pair*>(terms[term])[index];
+  }
 };
 static_assert(sizeof(TermsSlot<double>) <= kSlotBytes);
 
@@ -51,7 +59,7 @@ struct Operands<float> {
   };
 
   // Split operands have 22 bits, and tensor cores truncate where they add.
-  static constexpr double kRoughness = 2;
+  static constexpr double kRoughness = 3;
 
   static Slots slots(Index d) {
     const int left = int(d % 16), split = 2 * int(d / 16 + (left > 10));
@@ -79,6 +87,29 @@ struct Operands<double> {
     mma(c, owners.part, sources.part[half]);
   }
 };
+
+// One slot of a group of owners, against those of a warp's two groups of sources.
+template <class T, class Fragment>
+STEIN_KERNEL_INLINE void add_product(const Fragment& owners, const Fragment (&sources)[2],
+                                     T (&sums)[kColumnTiles][4]) {
+  STEIN_UNROLL
+  for (int c = 0; c < kColumnTiles; ++c) Operands<T>::multiply(sums[c], owners, sources[c / 2], c % 2);
+}
+
+// The same for a pair of slots. Tensor cores truncate, which would bias a long sum. So each step
+// starts from zero, small parts first, and is added by a rounding instruction.
+template <class T, class Fragment>
+STEIN_KERNEL_INLINE void add_split_product(const Fragment& high, const Fragment& low,
+                                           const Fragment (&source_high)[2],
+                                           const Fragment (&source_low)[2],
+                                           T (&sums)[kColumnTiles][4]) {
+  T step[kColumnTiles][4] = {};
+  add_product(high, source_low, step);
+  add_product(low, source_high, step);
+  add_product(high, source_high, step);
+  STEIN_UNROLL
+  for (int e = 0; e < kColumnTiles * 4; ++e) sums[e / 4][e % 4] += step[e / 4][e % 4];
+}
 
 // Tiles that overhang the last group read whatever follows it, and are masked.
 constexpr int kOverhangGroups = 16;

@@ -33,6 +33,7 @@ struct Math<float> : ScalarMath<float> {
   STEIN_KERNEL_INLINE static float reciprocal(float x) { return fast_reciprocal(x); }
   STEIN_KERNEL_INLINE static float rsqrt(float x) { return fast_rsqrt(x); }
   STEIN_KERNEL_INLINE static float sqrt(float x) { return fast_sqrt(x); }
+  STEIN_KERNEL_INLINE static float rough_sqrt(float x) { return fast_sqrt(x); }
   STEIN_KERNEL_INLINE static float tanh(float x) { return tanhf(x); }
 };
 
@@ -67,6 +68,17 @@ STEIN_KERNEL_INLINE T lane_max(T value, int first = 1, int last = 16) {
 STEIN_KERNEL_INLINE float half_scale(float largest) {
   const int exponent = 14 - (int(bit_cast<std::uint32_t>(largest) >> 23) - 127);
   return bit_cast<float>(std::uint32_t(lesser(greater(exponent, -114), 100) + 127) << 23);
+}
+
+STEIN_KERNEL_INLINE float reciprocal_of_power(float power_of_two) {
+  return bit_cast<float>((254u << 23) - bit_cast<std::uint32_t>(power_of_two));
+}
+
+// Two values as high + low, each a pair of halves.
+STEIN_KERNEL_INLINE void split_halves(float first, float second, std::uint32_t& high,
+                                      std::uint32_t& low) {
+  high = pack_halves(first, second);
+  low = pack_halves(first - unpack_half(high, 0), second - unpack_half(high, 1));
 }
 
 }  // namespace stein::STEIN_TARGET

@@ -11,7 +11,9 @@
 
 #include "common/basics.h"
 
-#define STEIN_KERNEL(threads) __global__ __launch_bounds__(threads, 1)
+// A shared kernel keeps to the registers that let so many blocks share a multiprocessor.
+#define STEIN_SHARED_KERNEL(threads, blocks) __global__ __launch_bounds__(threads, blocks)
+#define STEIN_KERNEL(threads) STEIN_SHARED_KERNEL(threads, 1)
 #define STEIN_OUT_OF_LINE __device__ __noinline__
 #define STEIN_CONSTANT const __grid_constant__
 
@@ -35,6 +37,20 @@ STEIN_KERNEL_INLINE void team_barrier(int id, int threads) {
 template <class T>
 STEIN_KERNEL_INLINE T shuffle_xor(T value, int mask) {
   return __shfl_xor_sync(0xffffffff, value, mask);
+}
+
+STEIN_KERNEL_INLINE bool any_lane(bool value) { return __any_sync(0xffffffff, value); }
+
+// Of memory that this kernel does not write, so the load may move ahead of any store.
+template <class T>
+STEIN_KERNEL_INLINE T load_constant(const T* from) {
+  return __ldg(from);
+}
+
+template <class Fragment>
+STEIN_KERNEL_INLINE Fragment load_fragment(const void* from) {
+  const uint4 bits = __ldg(static_cast<const uint4*>(from));
+  return {{bits.x, bits.y, bits.z, bits.w}};
 }
 
 // Adds without waiting for the load. Only one thread uses each address, so the order is fixed.
@@ -79,6 +95,11 @@ STEIN_KERNEL_INLINE std::uint32_t pack_halves(float first, float second) {
 
 STEIN_KERNEL_INLINE float round_to_half(float value) {
   return __half2float(__float2half_rn(value));
+}
+
+STEIN_KERNEL_INLINE float unpack_half(std::uint32_t pair, int which) {
+  const __half2 halves = *reinterpret_cast<const __half2*>(&pair);
+  return which ? __high2float(halves) : __low2float(halves);
 }
 
 // c += a b for a warp: m16n8k16, half operands.
@@ -127,7 +148,8 @@ STEIN_KERNEL_INLINE void mma(double (&c)[4], const double (&a)[2], double b) {
 #endif
 }
 
-// The special-function unit: about 2 ulp each, with denormals flushed to zero.
+// The special-function unit, with denormals flushed to zero. Each is within about 2 ulp, but for
+// the logarithm, whose error on (0.5, 2) is 2^-22 however small its value.
 #define STEIN_APPROXIMATE(name, instruction)                            \
   STEIN_KERNEL_INLINE float name(float x) {                             \
     float result;                                                       \
@@ -165,9 +187,11 @@ void launch(void (*kernel)(Arguments), Index blocks, int threads, int shared_byt
             const Context& context, const Arguments& arguments) {
   if (blocks > INT32_MAX) throw std::runtime_error("a CUDA launch has too many blocks");
   check(cudaSetDevice(context.device));
-  // Always the limit: another thread may be about to launch the same kernel with more.
+  // Past what every card grants, always the limit: another thread may be about to launch the same kernel with more.
+  if (shared_bytes > 48 << 10) {
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              shared_memory_limit(context)));
+  }
   kernel<<<unsigned(blocks), threads, shared_bytes, as<CUstream_st>(context.stream)>>>(arguments);
   check(cudaGetLastError());
 }

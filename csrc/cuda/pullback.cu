@@ -1,232 +1,46 @@
-// The witness and the gradients, on multiply-add tiles. common/pullback.h has the formulas.
-//
-// A block has one owner per lane, and takes 32 sources at a time. In the first pass its warps share
-// out the sources, and leave each pair's coefficients in shared memory. In the second they share
-// out the coordinates.
-#include "common/pullback.h"
-#include "cuda/entry_points.h"
-#include "cuda/fragments.cuh"
+// The witness and the gradients: by products where they can be trusted, and else by differences.
+#include "common/pullback_forms.h"
+#include "cuda/pullback_plan.cuh"
 
 namespace stein::STEIN_TARGET {
-namespace {
-
-constexpr int kWarps = 4, kThreads = kWarps * kWarp;
-constexpr int kSide = kWarp, kOwnSources = kSide / kWarps;
-
-template <class T, class Pull>
-struct Arguments {
-  Problem problem;
-  Job job;
-  Workspace<T, GeneralLayout<Pull::kPreconditioned>> owners, sources;
-  Index owner_blocks, splits, split_sources;
-};
-
-template <class T, class Pull>
-struct alignas(16) Shared {
-  static constexpr int kChunk = 64 / sizeof(T);                      // coordinates staged at once
-  T points[2][kChunk][kStagedFields<Pull::kPreconditioned>][kSide];  // owners, then sources
-  T coefficients[kSide][Pull::kCoefficients][kSide];
-};
-
-template <class T, class Pull>
-class Block {
-  static constexpr bool kPre = Pull::kPreconditioned;
-  static constexpr int kChunk = Shared<T, Pull>::kChunk, kOwnCoordinates = kChunk / kWarps;
-
- public:
-  STEIN_KERNEL_INLINE Block(const Arguments<T, Pull>& arguments, Index item, Index first_owner,
-                            double* totals)
-      : a_(arguments),
-        shared_(*reinterpret_cast<Shared<T, Pull>*>(shared_memory())),
-        scaling_(length_of(arguments.problem, item)),
-        lane_(thread_index() % kWarp),
-        warp_(uniform(thread_index() / kWarp)),
-        item_(item),
-        owner_(first_owner + lane_),
-        totals_(totals + owner_ - arguments.job.owners.begin) {}
-
-  STEIN_KERNEL_INLINE void take(Index first_source) {
-    find_coefficients(first_source);
-    const Index d = a_.problem.d;
-    STEIN_KEEP_ROLLED
-    for (Index k = 0; k < d; k += kChunk) {
-      d > kChunk ? stage(first_source, k) : block_barrier();
-      if (k + warp_ * kOwnCoordinates < d) apply(k);
-    }
-  }
-
-  // The warps add their scalars in turn, so that the order is fixed.
-  STEIN_KERNEL_INLINE void finish() {
-    double* shares = reinterpret_cast<double*>(&shared_);
-    for (int i = 0; i < Pull::kScalars; ++i) {
-      block_barrier();
-      shares[thread_index()] = scalars_[i];
-      block_barrier();
-      double sum = 0;
-      for (int warp = 0; warp < kWarps; ++warp) sum += shares[warp * kWarp + lane_];
-      if (warp_ == 0) add(Pull::kVectors * a_.problem.d + i, sum);
-    }
-  }
-
- private:
-  STEIN_KERNEL_INLINE Fields<T> point(int side, int k, int i) const {
-    return staged<kPre>([&](int field) { return shared_.points[side][k][field][i]; });
-  }
-
-  STEIN_KERNEL_INLINE void add(Index row, double value) const {
-    const Range owners = a_.job.owners;
-    if (owner_ < owners.end) add_to_own(totals_ + row * (owners.end - owners.begin), value);
-  }
-
-  // Points past the end repeat the last one; their weights are zero.
-  STEIN_KERNEL_INLINE void stage(Index first_source, Index first_k) const {
-    const Job& job = a_.job;
-    const double* points[2] = {
-        a_.owners.exact(item_).point(lesser(owner_, job.owners.end - 1)),
-        a_.sources.exact(item_).point(lesser(first_source + lane_, job.sources.end - 1))};
-    block_barrier();
-    STEIN_UNROLL
-    for (int e = 0; e < 2 * kOwnCoordinates; ++e) {
-      const int side = e % 2, k = warp_ * kOwnCoordinates + e / 2;
-      stage_coordinate<T, kPre, double>(
-          points[side], lesser(first_k + k, a_.problem.d - 1), scaling_.exact,
-          [&](int field, double value) { shared_.points[side][k][field][lane_] = T(value); });
-    }
-    block_barrier();
-  }
-
-  STEIN_KERNEL_INLINE T weight(Index source) const {
-    const Job& job = a_.job;
-    if (source >= job.sources.end || owner_ >= job.owners.end) return 0;
-    if (job.pull.off_diagonal && source == owner_) return 0;
-    if (!job.operand) return 1;
-    const Index row = item_ * a_.problem.sources.n + source;
-    return as<const T>(job.operand)[job.pull.dense ? row * a_.problem.owners.n + owner_ : row];
-  }
-
-  STEIN_KERNEL_INLINE void find_coefficients(Index first_source) {
-    const Problem& problem = a_.problem;
-    const int first = warp_ * kOwnSources;
-    PairSums<T> sums[kOwnSources] = {};
-    STEIN_KEEP_ROLLED
-    for (Index begin = 0; begin < problem.d; begin += kChunk) {
-      stage(first_source, begin);
-      const int count = int(lesser<Index>(kChunk, problem.d - begin));
-      STEIN_KEEP_ROLLED
-      for (int k = 0; k < count; ++k) {
-        const Fields<T> owner = point(0, k, lane_);
-        STEIN_UNROLL
-        for (int j = 0; j < kOwnSources; ++j)
-          add_coordinate<kPre>(sums[j], owner, point(1, k, first + j));
-      }
-    }
-    T scalars[3] = {};
-    with_profile(problem.profile, problem.beta, [&](auto phi) {
-      STEIN_UNROLL
-      for (int j = 0; j < kOwnSources; ++j) {
-        T coefficients[Pull::kCoefficients];
-        Pull::coefficients(phi, a_.job.pull, scaling_.rest, problem.d, sums[j],
-                           weight(first_source + first + j), coefficients, scalars);
-        STEIN_UNROLL
-        for (int c = 0; c < Pull::kCoefficients; ++c) {
-          shared_.coefficients[first + j][c][lane_] = coefficients[c];
-        }
-      }
-    });
-    STEIN_UNROLL
-    for (int i = 0; i < Pull::kScalars; ++i) scalars_[i] += scalars[i];
-  }
-
-  STEIN_KERNEL_INLINE void apply(Index first_k) const {
-    const int first = warp_ * kOwnCoordinates;
-    T sums[kOwnCoordinates][Pull::kCoefficients] = {};
-    STEIN_KEEP_ROLLED
-    for (int four = 0; four < kSide / 4; ++four) {  // unrolled by the width of a shared load
-      STEIN_UNROLL
-      for (int j = 4 * four; j < 4 * four + 4; ++j) {
-        T coefficients[Pull::kCoefficients];
-        STEIN_UNROLL
-        for (int c = 0; c < Pull::kCoefficients; ++c)
-          coefficients[c] = shared_.coefficients[j][c][lane_];
-        STEIN_UNROLL
-        for (int e = 0; e < kOwnCoordinates; ++e) {
-          Pull::apply(coefficients, point(0, first + e, lane_), point(1, first + e, j), sums[e]);
-        }
-      }
-    }
-    STEIN_UNROLL
-    for (int e = 0; e < kOwnCoordinates; ++e) {
-      const Index k = first_k + first + e;
-      T vectors[Pull::kVectors] = {};
-      STEIN_UNROLL
-      for (int c = 0; c < Pull::kCoefficients; ++c) vectors[Pull::vector_of(c)] += sums[e][c];
-      STEIN_UNROLL
-      for (int i = 0; i < Pull::kVectors; ++i) {
-        if (k < a_.problem.d) add(i * a_.problem.d + k, vectors[i]);
-      }
-    }
-  }
-
-  const Arguments<T, Pull>& a_;
-  Shared<T, Pull>& shared_;
-  Scaling scaling_;
-  int lane_, warp_;
-  Index item_, owner_;
-  double* totals_;
-  double scalars_[3] = {};
-};
-
-// The grid is [item][split][owner block].
-template <class T, class Pull>
-STEIN_KERNEL(kThreads)
-void pullback_kernel(STEIN_CONSTANT Arguments<T, Pull> arguments) {
-  const Job& job = arguments.job;
-  const unsigned index = unsigned(block_index()), copy = index / unsigned(arguments.owner_blocks);
-  const Index size = Pull::rows(arguments.problem.d) * (job.owners.end - job.owners.begin);
-  Block<T, Pull> block(arguments, copy / unsigned(arguments.splits),
-                       job.owners.begin + Index(index % unsigned(arguments.owner_blocks)) * kSide,
-                       as<double>(job.scratch) + copy * size);
-  const Index begin =
-      job.sources.begin + copy % unsigned(arguments.splits) * arguments.split_sources;
-  const Index end = lesser(job.sources.end, begin + arguments.split_sources);
-  STEIN_KEEP_ROLLED
-  for (Index first = begin; first < end; first += kSide) block.take(first);
-  block.finish();
-}
-
-}  // namespace
 
 Index pullback(const Problem& problem, const Job& job, const Context& context) {
-  return with_precision(problem.is_double, [&](auto real) {
-    return with_pullback(problem, job, [&](auto pull) {
-      using T = decltype(real);
-      using Pull = decltype(pull);
-      const Index owners = job.owners.end - job.owners.begin, rows = Pull::rows(problem.d);
-      const Index blocks = ceil_div(owners, kSide);
-      const Index tiles = ceil_div(job.sources.end - job.sources.begin, kSide);
-      // Enough blocks to fill a card, but each split costs a copy of the sums.
-      const Index wanted = lesser<Index>(4096, greater<Index>(256, (1 << 18) / rows));
-      const Index per_split = ceil_div(tiles, ceil_div(wanted, problem.batch * blocks));
-      const Partials partials{ceil_div(tiles, per_split), rows, owners, 0, rows};
-      const Index bytes = problem.batch * partials.per_item() * Index(sizeof(double));
-      if (!job.scratch) return bytes;
-      fill_with_zeros(job.scratch, bytes, context);
-      const Arguments<T, Pull> arguments{problem,
-                                         job,
-                                         {problem, Side::owners},
-                                         {problem, Side::sources},
-                                         blocks,
-                                         partials.copies,
-                                         per_split * kSide};
-      launch(pullback_kernel<T, Pull>, problem.batch * partials.copies * blocks, kThreads,
-             sizeof(Shared<T, Pull>), context, arguments);
-      Job by_rows = job;
-      by_rows.out += job.owners.begin * sizeof(double);
-      by_rows.stride = problem.owners.n;
-      collect(problem, by_rows, partials, context);
-      return bytes;
-    });
-  });
+  // Enough blocks to fill a card many times over, but each split costs a copy of the sums.
+  constexpr Index kBlocks = 2048, kFewBlocks = 256, kMostValues = 1 << 24, kShortestSplit = 16;
+  const bool by_products = has_product_form(problem, job) && !problem.is_double &&
+                           trust_for<float>(problem, Operands<float>::kRoughness).norm > 0;
+  const Index owners = job.owners.end - job.owners.begin;
+  const Index rows = with_pullback(problem, job, [&](auto pull) { return pull.rows(problem.d); });
+  PullPlan plan{};
+  plan.tiles = ceil_div(job.sources.end - job.sources.begin, kWarpSources);
+  plan.groups = ceil_div(owners, kGroup);
+  plan.copy_size = rows * owners;
+  const Index blocks =
+      problem.batch * (by_products ? product_blocks(problem, job) : ceil_div(owners, kWarp));
+  const Index wanted =
+      greater(lesser(ceil_div(kBlocks, blocks), plan.tiles / kShortestSplit), kFewBlocks / blocks);
+  const Index affordable = kMostValues / (problem.batch * plan.copy_size);
+  plan.split_tiles = ceil_div(plan.tiles, greater<Index>(1, lesser(wanted, affordable)));
+  plan.splits = ceil_div(plan.tiles, plan.split_tiles);
+
+  const Partials partials{plan.splits, rows, owners, 0, rows};
+  const Index sums_bytes = round_up(problem.batch * partials.per_item() * sizeof(double), 256);
+  const Index flag_bytes = by_products ? problem.batch * plan.groups * plan.flag_stride() : 0;
+  const Index zeroed = round_up(sums_bytes + flag_bytes, 256);
+  if (!job.scratch) {
+    return zeroed + (by_products ? pull_by_products(problem, job, plan, 0, context) : 0);
+  }
+  fill_with_zeros(job.scratch, zeroed, context);
+  if (by_products) {
+    plan.untrusted = job.scratch + sums_bytes;
+    pull_by_products(problem, job, plan, job.scratch + zeroed, context);
+  }
+  pull_by_differences(problem, job, plan, context);
+  Job by_rows = job;
+  by_rows.out += job.owners.begin * sizeof(double);
+  by_rows.stride = problem.owners.n;
+  collect(problem, by_rows, partials, context);
+  return 0;
 }
 
 }  // namespace stein::STEIN_TARGET

@@ -89,17 +89,11 @@ class TileEngine {
                                    load(stage.sources + stage.source_step, slot)};
       STEIN_UNROLL
       for (int row = 0; row < kRows; ++row) {
-        const Fragment owners = load(stage.owners + row * stage.owner_step, slot);
-        STEIN_UNROLL
-        for (int c = 0; c < kColumnTiles; ++c) {
-          Ops::multiply(sums[row][c], owners, sources[c / 2], c % 2);
-        }
+        add_product(load(stage.owners + row * stage.owner_step, slot), sources, sums[row]);
       }
     }
   }
 
-  // Tensor cores truncate, which would bias a long sum. So each step starts from zero, small
-  // parts first, and is added by a rounding instruction.
   STEIN_KERNEL_INLINE void multiply_split(const Stage& stage, int slot,
                                           Tile<T, kRows>& sums) const {
     const char* second = stage.sources + stage.source_step;
@@ -108,16 +102,7 @@ class TileEngine {
     STEIN_UNROLL
     for (int row = 0; row < kRows; ++row) {
       const char* owners = stage.owners + row * stage.owner_step;
-      const Fragment high = load(owners, slot), low = load(owners, slot + 1);
-      T step[kColumnTiles][4] = {};
-      STEIN_UNROLL
-      for (int c = 0; c < kColumnTiles; ++c) Ops::multiply(step[c], high, source_low[c / 2], c % 2);
-      STEIN_UNROLL
-      for (int c = 0; c < kColumnTiles; ++c) Ops::multiply(step[c], low, source_high[c / 2], c % 2);
-      STEIN_UNROLL
-      for (int c = 0; c < kColumnTiles; ++c)
-        Ops::multiply(step[c], high, source_high[c / 2], c % 2);
-      for_each_entry<1>([&](int, int c, int e) { sums[row][c][e] += step[c][e]; });
+      add_split_product(load(owners, slot), load(owners, slot + 1), source_high, source_low, sums[row]);
     }
   }
 

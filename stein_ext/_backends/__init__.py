@@ -7,10 +7,13 @@ import torch
 
 from stein_ext._backends import loader, self_check
 from stein_ext._backends.native import Native
+from stein_ext._backends.proven import Proven
+from stein_ext._backends.self_check import Family
 from stein_ext._backends.twin import Twin
 from stein_ext._util.warn import BackendWarning, warn
 
-Backend = Native | Twin
+Backend = Native | Proven | Twin
+_FIRST = Family()  # which shows whether the kernels run at all
 _warned: set[str] = set()
 
 
@@ -30,10 +33,24 @@ def _launcher(cpu_kernels: Any, device: torch.device) -> Native:
 
 
 @cache
-def _gpu_fault(index: int) -> str:
+def _gpu_fault(index: int, family: Family) -> str:
     device = torch.device("cuda", index)
-    fault = self_check.find_fault(_native(device), device)
+    fault = self_check.find_fault(_native(device), device, family)
     return fault and f"on {describe_gpu(device)}, {fault} (built with {loader.native_module()[0].CUDA_BUILD})"
+
+
+@cache
+def _proven(name: str, device: torch.device) -> Proven:
+    return Proven(_native(device), lambda family: _accepts(name, _gpu_fault(device.index, family)))
+
+
+def _accepts(name: str, objection: str) -> bool:
+    if objection and name == "native":
+        raise RuntimeError(f"backend='native' is not available: {objection}")
+    if objection and objection not in _warned:
+        _warned.add(objection)
+        warn(f"stein_ext is using its slower torch backend, because {objection}", BackendWarning)
+    return not objection
 
 
 def why_not_native(device: torch.device) -> str:
@@ -41,7 +58,9 @@ def why_not_native(device: torch.device) -> str:
     if device.type == "cpu":
         return loader.native_module()[1]
     if device.type == "cuda" and torch.version.hip is None:
-        return loader.why_no_cuda() or _gpu_fault(torch.cuda.current_device() if device.index is None else device.index)
+        return loader.why_no_cuda() or _gpu_fault(
+            torch.cuda.current_device() if device.index is None else device.index, _FIRST
+        )
     return f"there are no native kernels for the device {device}"
 
 
@@ -50,12 +69,6 @@ def select(name: str, device: torch.device) -> Backend:
         return Twin()
     if name not in ("auto", "native"):
         raise ValueError(f"backend must be one of 'auto', 'native', 'torch', not {name!r}")
-    reason = why_not_native(device)
-    if not reason:
-        return _native(device)
-    if name == "native":
-        raise RuntimeError(f"backend='native' is not available: {reason}")
-    if reason not in _warned:
-        _warned.add(reason)
-        warn(f"stein_ext is using its slower torch backend, because {reason}", BackendWarning)
-    return Twin()
+    if not _accepts(name, why_not_native(device)):
+        return Twin()
+    return _proven(name, device) if device.type == "cuda" else _native(device)

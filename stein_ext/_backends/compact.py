@@ -1,65 +1,57 @@
-"""The short way through a compact problem: one native routine from the inputs to the result.
+"""The short way through a small problem: one native routine from the inputs to the result.
 
-It serves one unweighted problem without a preconditioner, on a CPU. It declines anything else, and any input that is
-wrong, not finite or too spread out for its products; the tiles then take over, with their checks.
+It serves unweighted problems without a preconditioner. It declines any input that is wrong or not finite, and on a CPU
+any that is too spread out for its products; the tiles then take over, with their checks.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from stein_ext._backends.profiles import native_name
+from stein_ext._backends.streams import Streams
 from stein_ext._util.progress import Progress
+from stein_ext._util.waits import is_finite
 
-_BLOCK = 384  # points, as in csrc/cpu/compact_rows.h. It only scales the progress bar
 _FEWEST_POINTS = 16  # among fewer pairs, one cancelling value can be the whole sum
-_SMALL = 2 * _BLOCK  # points, up to which the tiles' set-up costs more than their speed saves
-_WIDE = 128  # columns, from which their float64 staging does too, up to a few blocks of points
-_MOST_WIDE_POINTS = 4 * _BLOCK
-_FEWEST_GRADIENT_COLUMNS = 6  # below this, vectors along d are mostly padding
-_MOST_STEP_WORK = 3e10  # a block's pairs times d, or one step would keep Ctrl-C waiting
-_SHAPES = {
-    "value": lambda n, d: (1,),
-    "gradient": lambda n, d: (1, 2, n, d),  # in the points, and in the scores
-    "witness": lambda n, d: (1, n, d),
-    "distances": lambda n, d: (n * (n - 1) // 2,),  # squared, over j < i in the order of j
-}
 
 
-def serves(goal: str, n: int, d: int) -> bool:
-    """Whether it is the faster."""
-    if n < _FEWEST_POINTS or min(n, _BLOCK) ** 2 * d > _MOST_STEP_WORK:
-        return False
-    if goal == "value":
-        return n <= _SMALL or (d >= _WIDE and n <= _MOST_WIDE_POINTS)
-    return n <= _SMALL or d >= _FEWEST_GRADIENT_COLUMNS
+class Task(NamedTuple):
+    """The arrays are contiguous, (batch, rows, d), and of one dtype."""
+
+    goal: str  # "value", "gradient" or "witness"; on a CPU also the squared "distances", over j < i in the order of j
+    x: Tensor
+    score: Tensor
+    profile: str
+    beta: float
+    gain: float
+    length: float
+    bandwidths: Tensor | None = None  # which multiply the length
+    statistic: str = "v"
+    upstream: Tensor | None = None  # (batch,)
+    at: Tensor | None = None  # unless the witness is wanted at x
 
 
 class Compact:
-    def __init__(self, module: Any, kernels: Any) -> None:
-        self._module, self._kernels = module, kernels
+    def __init__(self, module: Any, kernels: Any, streams: Streams) -> None:
+        self._module, self._kernels, self._streams = module, kernels, streams
         self._goals, self._statistics = module.Goal.__members__, module.Statistic.__members__
         self._profiles = module.Profile.__members__
 
-    def run(
-        self,
-        goal: str,
-        x: Tensor,
-        score: Tensor,
-        profile: str,
-        beta: float,
-        gain: float,
-        length: float,
-        progress: bool | None,
-        statistic: str = "v",
-        upstream: float = 1.0,
-    ) -> Tensor | None:
-        """For contiguous (1, n, d) arrays of one dtype. None if it declines."""
-        module, kernels, (_, n, d) = self._module, self._kernels, x.shape
-        out = x.new_empty(_SHAPES[goal](n, d))
-        job = module.CompactJob(
+    def serves(self, goal: str, batch: int, n: int, m: int | None, d: int) -> bool:
+        """Whether it is faster than the tiles. `m` counts the witness's other points."""
+        raise NotImplementedError
+
+    def run(self, task: Task, progress: bool | None) -> Tensor | None:
+        """None if it declines. A gradient is (batch, 2, n, d): in the points, and in the scores."""
+        raise NotImplementedError
+
+    def _job(self, task: Task, out: Tensor, length: float, upstream: float = 1.0) -> Any:
+        goal, x, score, profile, beta, gain, _, _, statistic, _, _ = task
+        _, n, d = x.shape
+        return self._module.CompactJob(
             goal=self._goals[goal],
             statistic=self._statistics[statistic],
             n=n,
@@ -74,18 +66,91 @@ class Compact:
             score=score.data_ptr(),
             out=out.data_ptr(),
         )
-        context = module.Context(threads=torch.get_num_threads())
-        scratch = x.new_empty(size := kernels.compact_bytes(job, context), dtype=torch.uint8)
+
+
+def _output(task: Task) -> Tensor:
+    if task.goal == "witness":
+        return torch.empty_like(task.x if task.at is None else task.at)
+    batch, n, d = task.x.shape
+    if task.goal == "gradient":
+        return task.x.new_empty((batch, 2, n, d))
+    return task.x.new_empty((batch if task.goal == "value" else n * (n - 1) // 2,))
+
+
+def _bar(task: Task, progress: bool | None, total: int) -> Progress:
+    return Progress(task.goal if task.goal == "witness" else f"KSD {task.goal}", progress, total)
+
+
+class CpuCompact(Compact):
+    """One square problem, in products."""
+
+    _SMALL = 768  # points, up to which the tiles' set-up costs more than their speed saves
+    _WIDE, _MOST_WIDE_POINTS = 128, 1536  # from so many columns, their float64 staging does too
+    _FEWEST_GRADIENT_COLUMNS = 6  # below this, vectors along d are mostly padding
+    _MOST_STEP_WORK = 3e10  # a block's pairs times d, or one step would keep Ctrl-C waiting
+
+    def serves(self, goal: str, batch: int, n: int, m: int | None, d: int) -> bool:
+        if batch > 1 or m is not None or n < _FEWEST_POINTS:
+            return False
+        if min(n, self._module.COMPACT_BLOCK) ** 2 * d > self._MOST_STEP_WORK:
+            return False
+        if goal == "value":
+            return n <= self._SMALL or (d >= self._WIDE and n <= self._MOST_WIDE_POINTS)
+        return n <= self._SMALL or d >= self._FEWEST_GRADIENT_COLUMNS
+
+    def run(self, task: Task, progress: bool | None) -> Tensor | None:
+        module, kernels = self._module, self._kernels
+        length = task.length if task.bandwidths is None else task.length * task.bandwidths.item()
+        upstream = 1.0 if task.upstream is None else task.upstream.item()
+        if not (1e-15 < length < 1e15 and math.isfinite(upstream)):
+            return None
+        out, context = _output(task), self._streams.context()
+        job = self._job(task, out, length, upstream)
+        scratch = out.new_empty(size := kernels.compact_bytes(job, context), dtype=torch.uint8)
         job.scratch = scratch.data_ptr()
         if size > 2**22:
             module.prefer_huge_pages(job.scratch, size)
             module.prefer_huge_pages(job.out, out.nbytes)
         step = kernels.compact(job, 0, context)
         if step > 0 or (progress and step == module.DONE):
-            total, done = math.ceil(n / _BLOCK) ** 2, 0
-            with Progress(goal if goal == "witness" else f"KSD {goal}", progress, total) as bar:
+            total, done = math.ceil(task.x.shape[1] / module.COMPACT_BLOCK) ** 2, 0
+            with _bar(task, progress, total) as bar:
                 while step > 0:
                     bar.advance(step - done)
                     done, step = step, kernels.compact(job, step, context)
                 bar.advance(total - done)
         return out if step == module.DONE else None
+
+
+class GpuCompact(Compact):
+    """A batch, by differences."""
+
+    _TILE = 32  # rows, to which a sample is padded
+    _MOST_PAIRS = 2**23  # whose sums and coefficients are held in memory
+    _MOST_WORK = 2e9  # pairs times d, beyond which the tensor cores repay their set-up
+
+    def serves(self, goal: str, batch: int, n: int, m: int | None, d: int) -> bool:
+        pairs = batch * (n + self._TILE) * ((n if m is None else m) + self._TILE)
+        return n >= _FEWEST_POINTS and pairs <= self._MOST_PAIRS and pairs * d <= self._MOST_WORK
+
+    def run(self, task: Task, progress: bool | None) -> Tensor | None:
+        if task.bandwidths is None and not 1e-15 < task.length < 1e15:
+            return None
+        out, context = _output(task), self._streams.context()
+        job = self._job(task, out, task.length)
+        job.batch = len(out)
+        if task.bandwidths is not None:
+            bandwidths = task.bandwidths.double().contiguous()
+            job.bandwidths = bandwidths.data_ptr()
+        if task.upstream is not None:
+            job.upstreams = task.upstream.data_ptr()
+        if task.at is not None:
+            job.at, job.m = task.at.data_ptr(), task.at.shape[1]
+        scratch = out.new_empty((self._kernels.compact_bytes(job, context) // out.element_size(),))
+        job.scratch = scratch.data_ptr()
+        with self._streams.on_device():
+            self._kernels.compact(job, 0, context)
+        if progress:
+            with _bar(task, progress, 1) as bar:
+                bar.advance(1)
+        return out if is_finite(scratch[0]) else None

@@ -13,6 +13,7 @@ from stein_ext._backends.profiles import Derivatives
 from stein_ext._util.greedy import greedy, rows_of
 from stein_ext._util.progress import Progress
 from stein_ext._util.ranges import cut
+from stein_ext._util.waits import settle
 
 
 class Differences(NamedTuple):
@@ -53,6 +54,7 @@ def _tiles(problem: Problem, progress: Progress) -> Iterator[tuple[slice, slice,
     (batch, n, d), m = problem.rows.x.shape, problem.columns.n
     side = math.isqrt(_values_at_once(problem) // d) + 1
     progress.total += batch * n * m
+    settle()
     for items in cut(batch, max(1, side * side // (min(n, side) * min(m, side)))):
         part = problem.items(items.start, len(items))
         for rows in cut(n, side):
@@ -81,7 +83,7 @@ def witness_terms(problem: Problem) -> Tensor:
 
 def pullback(problem: Problem, weights: Tensor | None, pull: Pull, progress: Progress) -> RowGradients:
     """The weights are those of the columns, (batch, m), or of the pairs, transposed: (batch, m, n)."""
-    (batch, n, d), (off_diagonal, a, b) = problem.rows.x.shape, pull
+    (batch, n, d), (off_diagonal, a, b, _) = problem.rows.x.shape, pull
     sums = RowGradients(*(problem.bandwidth.new_zeros(batch, n, size) for size in (d, d, 1, 1)))
     for items, rows, columns, part, (m, s, t, r, phi) in _tiles(problem, progress):
         weight = torch.ones_like(r)

@@ -4,16 +4,17 @@ The kernels trust their addresses and sizes. The ops have checked the shapes, an
 """
 
 import math
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from stein_ext._backends.compact import Compact
+from stein_ext._backends.compact import CpuCompact, GpuCompact
 from stein_ext._backends.problem import Problem, Pull, Sample
 from stein_ext._backends.profiles import native_name
+from stein_ext._backends.streams import Streams
 from stein_ext._util.packing import WORD_ROWS
 from stein_ext._util.progress import Progress
 from stein_ext._util.ranges import cut
@@ -39,6 +40,7 @@ _PRECONDITIONING_WORK = 40  # of a point, for each entry of a dense precondition
 _COLUMN_WORK = {"matvec": 2.0, "count_forms": 2.0, "sign_forms": 0.4}  # of a pair, for each column
 # How many times dearer these are than a float32 product.
 _GPU_DIRECT_COST, _GPU_COLUMN_COST = 4, 10
+_PULLBACK_COST = 3
 _CPU_FLOAT64_COST, _GPU_FLOAT64_COST = 2, 8
 _PADDING = 128  # rows, at most, by which tiles overhang a sample or a band
 _WIDEST_BAND_LAUNCH = 2**15  # sources
@@ -47,6 +49,7 @@ _CPU_BATCH_VALUES, _GPU_BATCH_VALUES = 2**19, 2**25
 # Per launch, to bound the scratch memory. On a GPU, a product's is a multiple of its output.
 _MOST_COLUMNS = 2048
 _MOST_GPU_PRODUCT_COLUMNS = 128
+_MOST_GPU_SCRATCH = 2**29  # bytes, past which a launch is halved
 _PLAIN = Pull()
 
 Block = tuple[range, range]  # owners and sources
@@ -64,14 +67,22 @@ class Job:
     diagonal: Tensor | None = None
     pull: Pull = _PLAIN
     factor: Tensor | None = None  # as `_padded` returns it
-
-    @property
-    def with_features(self) -> bool:
-        return self.consumer not in ("terms", "witness", "pullback", "thinning")
+    with_features: bool = True  # or else it works by differences alone
 
     @property
     def is_forms(self) -> bool:
         return self.consumer.endswith("forms")
+
+
+def _halves(rows: range, multiple: int) -> tuple[range, range]:
+    middle = math.ceil(len(rows) / (2 * multiple)) * multiple
+    return rows[:middle], rows[middle:]
+
+
+def card_share(card: Any) -> float:
+    """Of an H100's launch. Most cards are slow in float64, on which a whole launch may fall back."""
+    has_fast_float64 = card.minor == 0 and card.major in (8, 9, 10)
+    return card.multi_processor_count / 132 * (1 if has_fast_float64 else 0.1)
 
 
 class Launcher:
@@ -79,12 +90,13 @@ class Launcher:
         assert (module.OWNER_ALIGNMENT, module.WORD_ROWS) == (ROW_ALIGNMENT, WORD_ROWS), "rebuild the native module"
         self._module, self._kernels, self._device = module, kernels, device
         self._on_gpu = kernels.name == "cuda"
-        self.compact = None if self._on_gpu else Compact(module, kernels)
-        self._has_stream = device.type == "cuda"  # the tests also run the CUDA kernels on the host
+        self._streams = Streams(module, device)
+        self.compact = (GpuCompact if self._on_gpu else CpuCompact)(module, kernels, self._streams)
+        self._card_share = card_share(torch.cuda.get_device_properties(device)) if self._streams.exist else 1
 
     def _run(self, problem: Problem, job: Job, progress: Progress) -> None:
         batch, n, m, d = problem.batch, job.owners.n, job.sources.n, job.owners.x.shape[2]
-        context = self._context()
+        context = self._streams.context()
         pair_work = self._pair_work(problem, job)
         work = (n + _PADDING) * (m + _PADDING) * pair_work
         is_small = batch * work < _CPU_THREAD_WORK / 2 and batch * (n + m + _PADDING) * d < _CPU_BATCH_VALUES
@@ -97,11 +109,12 @@ class Launcher:
         item_values = (max(n, m) + _PADDING) * (d + 4 + self._launch_columns(job) // 8)
         room = (_GPU_BATCH_VALUES if self._on_gpu else _CPU_BATCH_VALUES) // item_values
         blocks = {block: pairs_in(*block, job.window) for block in self._blocks(job, pair_work, context.threads)}
-        progress.total += batch * job.columns * sum(blocks.values())
-        with self._on_device():
+        progress.total += (units := batch * job.columns * sum(blocks.values()))
+        is_long = units * pair_work > self._launch_columns(job) * self._launch_work(context.threads)
+        with self._streams.on_device():
             for items in cut(batch, max(1, min(room, int(self._launch_work(context.threads) / work)))):
                 native, memory = self._prepare(problem, job, items, context)
-                self._launch_blocks(native, blocks, job, items, context, progress)
+                self._launch_blocks(native, blocks, job, items, context, progress, is_long)
                 del memory
 
     def _prepare(self, problem: Problem, job: Job, items: range, context: Any) -> tuple[Any, list[Tensor]]:
@@ -137,6 +150,7 @@ class Launcher:
             d=x.shape[2],
             is_double=x.dtype == torch.float64,
             with_features=job.with_features,
+            any_profile=job.consumer == "pullback" and job.pull.in_bandwidth,
             profile=getattr(module.Profile, native_name(problem.profile, problem.beta)),
             beta=problem.beta,
             gain=problem.gain,
@@ -162,12 +176,38 @@ class Launcher:
         return self._module.Range(part.start, part.stop)
 
     def _launch_blocks(
-        self, native: Any, blocks: dict[Block, int], job: Job, items: range, context: Any, progress: Progress
+        self,
+        native: Any,
+        blocks: dict[Block, int],
+        job: Job,
+        items: range,
+        context: Any,
+        progress: Progress,
+        is_long: bool,
     ) -> None:
         for columns in cut(job.columns, math.ceil(job.columns / math.ceil(job.columns / self._launch_columns(job)))):
             for block, count in blocks.items():
-                self._launch(native, self._job(job, block, items.start, columns), context)
+                for launch, size in self._within_memory(native, job, block, items.start, columns, context):
+                    self._launch(native, launch, context, size)
+                if is_long:
+                    self._streams.pause()
                 progress.advance(len(items) * count * len(columns))
+
+    def _within_memory(
+        self, native: Any, job: Job, block: Block, item: int, columns: range, context: Any
+    ) -> Iterator[tuple[Any, int]]:
+        """Launches and their scratch sizes. On a GPU, a wide pullback stores something for each pair."""
+        launch, (owners, sources) = self._job(job, block, item, columns), block
+        size, step = self._kernels.scratch_bytes(native, launch, context), self._module.SOURCE_ALIGNMENT
+        if not self._on_gpu or job.window is not None or size <= _MOST_GPU_SCRATCH or len(sources) <= step:
+            yield launch, size
+            return
+        if len(owners) > max(ROW_ALIGNMENT, len(sources)):
+            halves = [(half, sources) for half in _halves(owners, ROW_ALIGNMENT)]
+        else:
+            halves = [(owners, half) for half in _halves(sources, step)]
+        for half in halves:
+            yield from self._within_memory(native, job, half, item, columns, context)
 
     def _job(self, job: Job, block: Block, item: int, columns: range) -> Any:
         module, window, (owners, sources) = self._module, job.window or TRIANGLE, block
@@ -195,13 +235,10 @@ class Launcher:
             factor=self._address(job.factor, item),
         )
 
-    def _launch(self, native: Any, launch: Any, context: Any) -> None:
-        scratch, launch.scratch = self._allocate(self._kernels.scratch_bytes(native, launch, context))
+    def _launch(self, native: Any, launch: Any, context: Any, scratch_bytes: int) -> None:
+        scratch, launch.scratch = self._allocate(scratch_bytes)
         self._kernels.run(native, launch, context)
         del scratch
-        if self._has_stream:
-            # Queued launches could be neither counted nor stopped.
-            torch.cuda.current_stream().synchronize()
 
     def _blocks(self, job: Job, pair_work: float, threads: int) -> list[Block]:
         """Only the sources' ranges fix the order of the sums, so they ignore the threads."""
@@ -227,6 +264,7 @@ class Launcher:
         d = problem.rows.x.shape[2]
         work = _TILE_WORK.at(d) if job.with_features else _DIRECT_WORK.at(d) * (_GPU_DIRECT_COST if self._on_gpu else 1)
         column_work = _COLUMN_WORK.get(job.consumer, 0) * (_GPU_COLUMN_COST if self._on_gpu else 1)
+        work *= _PULLBACK_COST if job.with_features and job.consumer in ("witness", "pullback") else 1
         work += self._launch_columns(job) * column_work
         if problem.rows.x.dtype == torch.float32:
             return work
@@ -237,19 +275,10 @@ class Launcher:
         return min(job.columns, _MOST_COLUMNS, _MOST_GPU_PRODUCT_COLUMNS if narrow else _MOST_COLUMNS)
 
     def _launch_work(self, threads: int) -> float:
-        return _GPU_WORK if self._on_gpu else _CPU_THREAD_WORK * threads
+        return _GPU_WORK * self._card_share if self._on_gpu else _CPU_THREAD_WORK * threads
 
     def _owner_multiple(self, count: float, least: int = 1) -> int:
         return max(least, int(count) // ROW_ALIGNMENT) * ROW_ALIGNMENT
-
-    def _context(self) -> Any:
-        if self._has_stream:
-            stream = torch.cuda.current_stream(self._device).cuda_stream
-            return self._module.Context(threads=1, device=self._device.index, stream=stream)
-        return self._module.Context(threads=torch.get_num_threads())
-
-    def _on_device(self) -> AbstractContextManager[Any]:
-        return torch.cuda.device(self._device) if self._has_stream else nullcontext()
 
     def _padded(self, factor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
         if factor is None:
@@ -261,7 +290,7 @@ class Launcher:
 
     def _empty(self, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
         tensor = torch.empty(shape, dtype=dtype, device=self._device)
-        if not self._has_stream:
+        if not self._streams.exist:
             self._module.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
         return tensor
 

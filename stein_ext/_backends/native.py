@@ -62,21 +62,20 @@ class Native(Launcher):
         shape = (problem.batch, *([5] if separate else []), problem.rows.n, problem.columns.n)
         matrix = self._empty(problem.rows.x.dtype, shape)
         # Owners lie along the vector lanes, so they are the matrix's columns.
-        self._run(problem, Job("terms" if separate else "gram", problem.columns, problem.rows, matrix), progress)
+        job = Job("terms" if separate else "gram", problem.columns, problem.rows, matrix, with_features=not separate)
+        self._run(problem, job, progress)
         return matrix
 
     def witness(self, problem: Problem, progress: Progress, weights: Tensor | None = None) -> Tensor:
         batch, n, d = problem.rows.x.shape
         sums = self._zeros(batch, d, n)
-        operand = None if weights is None else weights.to(problem.rows.x.dtype).contiguous()
-        self._run(problem, Job("witness", problem.rows, problem.columns, sums, operand), progress)
+        self._pull("witness", problem, sums, weights, Pull(), progress)
         return sums.mul_(problem.length).mT
 
     def pullback(self, problem: Problem, weights: Tensor | None, pull: Pull, progress: Progress) -> RowGradients:
         (batch, n, d), metric, length = problem.rows.x.shape, problem.metric, problem.length
         sums = self._zeros(batch, (3 if metric else 2) * d + 3, n)
-        operand = None if weights is None else weights.to(problem.rows.x.dtype).contiguous()
-        self._run(problem, Job("pullback", problem.rows, problem.columns, sums, operand, pull=pull), progress)
+        self._pull("pullback", problem, sums, weights, pull, progress)
         sums = sums.mT
         score, x, inner = sums[..., :d], sums[..., d : 2 * d], sums[..., -3 - d : -3]
         inner.addcmul_(sums[..., -1:] * length, problem.rows.score)
@@ -84,14 +83,24 @@ class Native(Launcher):
             x += metric.apply_in_order(inner)
         return RowGradients(x.div_(length), score.mul_(length), sums[..., -3], sums[..., -2])
 
+    def _pull(
+        self, consumer: str, problem: Problem, sums: Tensor, weights: Tensor | None, pull: Pull, progress: Progress
+    ) -> None:
+        problem = problem.for_pullbacks()
+        dtype = problem.rows.x.dtype
+        operand = None if weights is None else weights.to(dtype).contiguous()
+        by_products = pull.row_gradient and pull.column_gradient and (dtype == torch.float32 or not self._on_gpu)
+        job = Job(consumer, problem.rows, problem.columns, sums, operand, pull=pull, with_features=by_products)
+        self._run(problem, job, progress)
+
     def thin(self, summands: Sequence[Summand], m: int, progress: Progress) -> tuple[Tensor, Tensor]:
-        module, context = self._module, self._context()
+        module, context = self._module, self._streams.context()
         batch, n, d = summands[0].problem.rows.x.shape
         indices = torch.zeros(batch, m, dtype=torch.int64, device=self._device)
         objective = self._zeros(batch, n + -n % ROW_ALIGNMENT)
         objective[:, n:] = math.inf
         progress.total += m - 1
-        with self._on_device():
+        with self._streams.on_device():
             prepared = [self._prepare_thinning(summand, objective[:, :n], context) for summand in summands]
             indices[:, 0] = objective.argmin(1)
             step_work = batch * (n + _THINNING_STEP_ROWS) * _THINNING_WORK.at(d)
@@ -110,14 +119,16 @@ class Native(Launcher):
                         out=self._address(objective),
                         factor=self._address(factor),
                     )
-                    self._launch(native, launch, context)
+                    self._launch(native, launch, context, self._kernels.scratch_bytes(native, launch, context))
+                if steps.stop < m:
+                    self._streams.pause()
                 progress.advance(len(steps))
         return indices, objective[:, :n]
 
     def _prepare_thinning(self, summand: Summand, objective: Tensor, context: Any) -> tuple[Any, Tensor | None, Any]:
         """Also adds the summand's diagonal to the objective."""
         (problem, factor), diagonal = summand, self._zeros(*objective.shape)
-        job = Job("thinning", problem.rows, problem.rows, objective, diagonal=diagonal)
+        job = Job("thinning", problem.rows, problem.rows, objective, diagonal=diagonal, with_features=False)
         native, memory = self._prepare(problem, job, range(problem.batch), context)
         objective += diagonal if factor is None else diagonal.mul_(factor).mul_(factor)
         return native, self._padded(factor, torch.float64), memory
@@ -125,7 +136,7 @@ class Native(Launcher):
     def product(self, a: Tensor, b: Tensor) -> Tensor:
         if self._on_gpu:
             return Twin().product(a, b)
-        (batch, n, depth), m, context = a.shape, b.shape[2], self._context()
+        (batch, n, depth), m, context = a.shape, b.shape[2], self._streams.context()
         out = self._empty(torch.float64, (batch, n, m))
 
         def strided(matrix: Tensor, item: int, row: int) -> Any:
@@ -163,7 +174,7 @@ class Native(Launcher):
             columns=self._address(columns),
             out=self._address(squares),
         )
-        self._kernels.distances(job, self._context())
+        self._kernels.distances(job, self._streams.context())
         return squares
 
     def rbm_score(self, x: Tensor, weight: Tensor, b: Tensor, c: Tensor, coupling: float) -> Tensor:
@@ -171,9 +182,9 @@ class Native(Launcher):
         score = self._empty(x.dtype, x.shape)
         shared = x.stride(0) == 0
         x, weight, b, c = (tensor.contiguous() for tensor in (x[:1] if shared else x, weight, b, c))
-        context = self._context()
+        context = self._streams.context()
         points = max(1, int(self._launch_work(context.threads) / (hidden * _RBM_UNIT_WORK.at(d))))
-        with self._on_device():
+        with self._streams.on_device():
             for items in cut(batch, max(1, min(points // n, _MOST_RBM_WEIGHTS // (d * hidden)))):
                 first = items.start
                 for rows in cut(n, points):

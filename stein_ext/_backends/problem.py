@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from stein_ext._backends.profiles import Derivatives, profile_named
+from stein_ext._backends.profiles import Derivatives, is_steep, profile_named
 from stein_ext._util.metric import Metric
 
 
@@ -60,6 +60,10 @@ class Problem:
         columns = rows if self.columns is self.rows else Sample(self.columns.x.double(), self.columns.score.double())
         return replace(self, rows=rows, columns=columns)
 
+    def for_pullbacks(self) -> "Problem":
+        """In the precision that their differences need, which is otherwise the points' own."""
+        return self.widened() if is_steep(self.beta, self.rows.x.dtype) else self
+
     def items(self, first: int, count: int) -> "Problem":
         if count >= self.batch:
             return self
@@ -83,6 +87,7 @@ class Pull(NamedTuple):
     off_diagonal: bool = False
     row_gradient: bool = True
     column_gradient: bool = True
+    in_bandwidth: bool = True  # or else h ∂u/∂h may be left out
 
 
 class RowGradients(NamedTuple):

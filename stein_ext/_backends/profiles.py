@@ -3,7 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
+
+from stein_ext._util.checks import check_imq
+
+_STEEPEST_FLOAT32_BETA = -4.0
 
 
 class Derivatives(NamedTuple):
@@ -50,6 +55,19 @@ def profile_named(name: str) -> Profile:
     if name not in PROFILES:
         raise ValueError(f"profile must be one of {', '.join(map(repr, PROFILES))}, not {name!r}")
     return PROFILES[name]
+
+
+def shape_of(profile: str, c: float, beta: float) -> tuple[float, float]:
+    """The checked c and beta, or neutral ones for a profile without them."""
+    if not profile_named(profile).has_shape:
+        return 1.0, 0.0
+    check_imq(c, beta)
+    return c, beta
+
+
+def is_steep(beta: float, dtype: torch.dtype) -> bool:
+    """Whether the power would magnify the rounding of 1 + r, and a GPU's error in its logarithm, past the promise."""
+    return dtype == torch.float32 and beta < _STEEPEST_FLOAT32_BETA
 
 
 def native_name(profile: str, beta: float) -> str:

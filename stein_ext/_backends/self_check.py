@@ -1,53 +1,125 @@
-"""The CUDA kernels may meet a card that they have never run on, so they prove themselves first."""
+"""The CUDA kernels may meet a card that they have never run on, so each family proves itself before its first use."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import product
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from stein_ext._backends.compact import Task
 from stein_ext._backends.native import Native
 from stein_ext._backends.problem import Problem, Pull, Sample, Summand
 from stein_ext._backends.twin import Twin
+from stein_ext._util import waits
+from stein_ext._util.metric import factorise
 from stein_ext._util.progress import Progress
 
-
-def _results(backend: Native | Twin, device: torch.device) -> Iterator[tuple[str, Tensor]]:
-    generator = torch.Generator().manual_seed(0)
-    quiet = Progress("", False)
-    n, d, hidden = 70, 19, 5  # ragged, and deep enough for each kind of tensor-core step
-
-    def normal(*shape: int, dtype: torch.dtype) -> Tensor:
-        return torch.randn(shape, generator=generator, dtype=dtype, device="cpu").to(device)
-
-    for dtype, profile in (torch.float32, "rbf"), (torch.float32, "imq"), (torch.float64, "imq"):
-        sample = Sample(normal(1, n, d, dtype=dtype), normal(1, n, d, dtype=dtype))
-        bandwidth = torch.full((1,), 6.0, dtype=torch.float64, device=device)
-        problem = Problem(sample, sample, bandwidth, profile, -0.5, 1.0, 1.0, None)
-        factor = normal(1, n, dtype=torch.float64).sigmoid()
-        signs = (normal(3, 4, dtype=torch.float64) * 1e15).long().int()
-        yield f"{profile} row sums in {dtype}", backend.row_sums(problem, None, quiet)[0]
-        yield f"{profile} bootstrap in {dtype}", backend.forms(problem, signs, quiet)
-        yield f"{profile} tilted bootstrap in {dtype}", backend.forms(problem, signs, quiet, factor=factor)
-        yield f"{profile} gradient in {dtype}", backend.pullback(problem, None, Pull(), quiet).x
-        yield f"{profile} witness in {dtype}", backend.witness(problem, quiet)
-        yield f"{profile} thinning in {dtype}", backend.thin([Summand(problem, factor)], 3, quiet)[1]
-        parameters = (normal(*shape, dtype=dtype) for shape in ((1, d, hidden), (1, d), (1, hidden)))
-        yield (
-            f"RBM score in {dtype}",
-            backend.rbm_score(sample.x, next(parameters), next(parameters), next(parameters), 0.5),
-        )
+_POINTS, _HIDDEN = 70, 5  # ragged, as the depths are
+# The most columns that each stands for: a stage per tile, a stage per product, and what no warp's registers hold.
+_DEPTHS = {3: 8, 29: 32, 53: 64, 131: 2**62}
+_QUIET = Progress("", False)
 
 
-def find_fault(native: Native, device: torch.device) -> str:
-    """What is wrong with the kernels on this device; empty if they agree with the torch twin."""
-    try:
-        pairs = zip(_results(native, device), _results(Twin(), torch.device("cpu")), strict=True)
-        for (name, got), (_, expected) in pairs:
-            error = float((got.cpu() - expected).abs().max() / expected.abs().max())
-            if not error < (1e-4 if "float32" in name else 1e-9):
-                return f"the {name} differed from the torch backend by {error:.1e} in a self-check"
-    except torch.OutOfMemoryError:
-        raise  # says nothing about the kernels
-    except RuntimeError as error:
-        return f"the kernels could not run: {error}"
+class Family(NamedTuple):
+    """The calls that run the same code."""
+
+    kernel: str = "row sums"
+    dtype: torch.dtype = torch.float32
+    profile: str = "rbf"
+    beta: float = 0.0
+    is_preconditioned: bool = False
+    d: int = 29
+
+    @classmethod
+    def of(cls, kernel: str, x: Tensor, profile: str = "rbf", beta: float = 0.0, metric: Any = None) -> "Family":
+        columns = x.shape[2]
+        d = next(d for d, most in _DEPTHS.items() if columns <= most)
+        return cls(kernel, x.dtype, profile, beta if beta in (0, -0.5) else -0.7, metric is not None, d)
+
+    def __str__(self) -> str:
+        return f"{'preconditioned ' * self.is_preconditioned}{self.profile} {self.kernel} in {self.dtype}, d = {self.d}"
+
+
+class _Case:
+    """The same small problem on any device."""
+
+    def __init__(self, family: Family, device: torch.device) -> None:
+        self._generator, self._device, d = torch.Generator().manual_seed(0), device, family.d
+        x, score = self.normal(2, 1, _POINTS, d).to(family.dtype)
+        x[0, -2:] += 100  # two neighbours far out, which take the safe path
+        scales = torch.linspace(1, 3, d, dtype=torch.float64, device="cpu")
+        metric = factorise(scales.diag() + 0.1, device) if family.is_preconditioned else None
+        bandwidth, sample = x.new_full((1,), 2 * d**0.5, dtype=torch.float64), Sample(x, score)
+        self.problem = Problem(sample, sample, bandwidth, family.profile, family.beta, 1.0, 1.0, metric)
+        self.factor = self.normal(1, _POINTS).sigmoid()
+        self.signs = (self.normal(3, 4) * 1e15).long().int()
+        self.counts = (self.normal(3, 4, 32) * 2).char()
+        self.rbm = [self.normal(1, *shape).to(family.dtype) for shape in ((d, _HIDDEN), (d,), (_HIDDEN,))]
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, dtype=torch.float64, device="cpu").to(self._device)
+
+
+def _pulled(kernels: Any, case: _Case, pull: Pull) -> list[Tensor]:
+    return list(kernels.pullback(case.problem, case.factor, pull, _QUIET))[: 4 if pull.in_bandwidth else 3]
+
+
+def _compactly(goal: str, kernels: Any, case: _Case) -> list[Tensor]:
+    problem, (x, score) = case.problem, case.problem.rows
+    if kernels.compact:
+        task = Task(goal, x, score, problem.profile, problem.beta, 1.0, 1.0, problem.bandwidth, "v", x.new_ones(1))
+        result = kernels.compact.run(task, False)
+        return [x.new_full((), torch.nan) if result is None else result]
+    if goal == "witness":
+        return [kernels.witness(problem, _QUIET) / _POINTS]
+    if goal == "value":
+        return [kernels.dense(problem.widened(), False, _QUIET).mean((1, 2))]
+    return [torch.stack(kernels.pullback(problem, None, Pull(), _QUIET)[:2], 1) * (2 / _POINTS**2)]
+
+
+KERNELS: dict[str, Callable[[Any, _Case], Any]] = {
+    "row sums": lambda k, case: k.row_sums(case.problem, case.factor, _QUIET),
+    "sign forms": lambda k, case: [k.forms(case.problem, case.signs, _QUIET, factor=case.factor)],
+    "count forms": lambda k, case: [k.forms(case.problem, case.counts, _QUIET)],
+    "product": lambda k, case: [k.matvec(case.problem, case.problem.rows.score[..., :3], _QUIET)],
+    "matrix": lambda k, case: [k.dense(case.problem, False, _QUIET)],
+    "terms": lambda k, case: k.dense(case.problem, True, _QUIET).unbind(1),
+    "witness": lambda k, case: [k.witness(case.problem, _QUIET, case.factor)],
+    "gradient": lambda k, case: _pulled(k, case, Pull(off_diagonal=True, in_bandwidth=False)),
+    "whole gradient": lambda k, case: _pulled(k, case, Pull(off_diagonal=True)),
+    "witness's gradient": lambda k, case: _pulled(k, case, Pull(row_gradient=False)),
+    "thinning": lambda k, case: k.thin([Summand(case.problem, case.factor)], 3, _QUIET)[1:],
+    "RBM score": lambda k, case: [k.rbm_score(case.problem.rows.x, *case.rbm, 0.5)],
+    "small value": lambda k, case: _compactly("value", k, case),
+    "small gradient": lambda k, case: _compactly("gradient", k, case),
+    "small witness": lambda k, case: _compactly("witness", k, case),
+}
+
+
+def families_of(kernel: str) -> Iterator[Family]:
+    shapes = [("rbf", 0.0), ("imq", -0.5), ("imq", -0.7), ("matern52", 0.0)][: 1 if kernel == "RBM score" else None]
+    metrics = [False] if kernel.startswith(("small", "RBM")) else [False, True]
+    for dtype, shape, metric, d in product((torch.float32, torch.float64), shapes, metrics, _DEPTHS):
+        yield Family(kernel, dtype, *shape, metric, d)
+
+
+def find_fault(native: Native, device: torch.device, family: Family) -> str:
+    """What is wrong with these kernels on this device; empty if they agree with the torch twin.
+
+    An error that says nothing about them, such as a lack of memory or an earlier kernel's fault, is raised.
+    """
+    run = KERNELS[family.kernel]
+    with waits.apart():
+        expected, case = run(Twin(), _Case(family, torch.device("cpu"))), _Case(family, device)
+        try:
+            got = [values.cpu() for values in run(native, case)]
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):
+                raise
+            return f"the kernels for the {family} could not run: {error}"
+    for values, wanted in zip(got, expected, strict=True):
+        difference = float((values - wanted).abs().max() / wanted.abs().max())
+        if not difference < (1e-4 if family.dtype == torch.float32 else 1e-9):
+            return f"the {family}, differed from the torch backend by {difference:.1e} in a self-check"
     return ""

@@ -15,6 +15,7 @@ from stein_ext._util.packing import unpack_block
 from stein_ext._util.progress import Progress
 from stein_ext._util.ranges import cut
 from stein_ext._util.spacing import robust_centre
+from stein_ext._util.waits import settle
 from stein_ext._util.windows import TRIANGLE, Window, pairs_in, tiles_in, within_lags
 
 
@@ -108,6 +109,7 @@ def _tiles(
     batch, n, m = problem.batch, problem.rows.n, problem.columns.n
     side = 2048 if problem.rows.x.is_cuda else 256
     first_row, m = (window.first_row, min(m, window.columns)) if window else (0, m)
+    settle()
     progress.total += batch * pairs_in(range(first_row, n), range(m), window)
     for items in cut(batch, max(1, side * side // (min(n, side) * min(m, side)))):
         part = problem.items(items.start, len(items))

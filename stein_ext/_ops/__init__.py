@@ -8,6 +8,7 @@ from stein_ext._ops.median import median_bandwidth
 from stein_ext._ops.particles import thin, thin_sum, thinned, witness
 from stein_ext._ops.pointwise import paired_values, witness_terms
 from stein_ext._ops.rbm import rbm_score
+from stein_ext._ops.shortcut import directly
 from stein_ext._ops.sums import cumulative_ksd, discrepancy, quadratic_forms, row_sums
 from stein_ext._ops.weights import Weighting
 
@@ -17,6 +18,7 @@ __all__ = [
     "cholesky",
     "covariance",
     "cumulative_ksd",
+    "directly",
     "discrepancy",
     "estimate",
     "has_correlations",

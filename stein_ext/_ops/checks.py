@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from stein_ext._backends.problem import Problem, Sample
-from stein_ext._backends.profiles import profile_named
+from stein_ext._backends.profiles import shape_of
 from stein_ext._ops.library import KernelArguments
-from stein_ext._util.checks import check_bandwidth, check_finite, check_imq, check_tensor, is_finite, overflow_error
+from stein_ext._util.checks import check_bandwidths, check_finite, check_tensor, is_finite, overflow_error
 from stein_ext._util.metric import Metric, factorise
 
 
@@ -30,6 +30,18 @@ def _sample(x: Tensor, score: Tensor, names: tuple[str, str]) -> Sample:
     return sample
 
 
+def _beside(bandwidth: Tensor, x: Tensor) -> Tensor:
+    if bandwidth.device == x.device:
+        return bandwidth.double().contiguous()
+    if bandwidth.is_cpu and len(values := set(bandwidth.tolist())) == 1:  # a copy would wait for the card
+        return x.new_full(bandwidth.shape, values.pop(), dtype=torch.float64)
+    return bandwidth.to(x.device, torch.float64).contiguous()
+
+
+def is_same(a: Tensor, b: Tensor) -> bool:
+    return a is b or (a.data_ptr(), a.shape, a.stride(), a.dtype) == (b.data_ptr(), b.shape, b.stride(), b.dtype)
+
+
 def make_problem(
     x: Tensor, score: Tensor, kernel: KernelArguments, y: Tensor | None = None, score_y: Tensor | None = None
 ) -> Problem:
@@ -42,25 +54,22 @@ def make_problem(
     elif y is not None or score_y is not None:
         raise ValueError("y and score_y must be given together")
     check_tensor(bandwidth, "bandwidth", x.shape[:1])
-    for value in bandwidth.tolist():
-        check_bandwidth(value)
-    if profile_named(profile).has_shape:
-        check_imq(c, beta)
-    else:
-        c, beta = 1.0, 0.0
+    check_bandwidths(bandwidth, x)
+    c, beta = shape_of(profile, c, beta)
     metric = metric_for(preconditioner, x)
-    bandwidth = (bandwidth if bandwidth.device == x.device else bandwidth.to(x.device)).double().contiguous()
     stretch = c * (metric.stretch if metric else 1)
-    return Problem(rows, columns, bandwidth, profile, beta, c ** (2 * beta), stretch, metric)
+    return Problem(rows, columns, _beside(bandwidth, x), profile, beta, c ** (2 * beta), stretch, metric)
 
 
 def make_witness_problem(x: Tensor, score: Tensor, at: Tensor, kernel: KernelArguments) -> Problem:
-    """The rows are the points `at`, with a stand-in for the scores that they lack."""
+    """The rows are the points `at`, whose scores it ignores."""
     problem = make_problem(x, score, kernel)
+    if is_same(at, x):
+        return problem
     check_tensor(at, "at", (len(x), "m", x.shape[2]), x)
     check_finite(at, "at")
     at = at.contiguous()
-    return replace(problem, rows=Sample(at, at))
+    return replace(problem, rows=Sample(at, torch.zeros_like(at)))
 
 
 def without_overflow(compute: Callable[[Problem], Tensor], problem: Problem, dtype: torch.dtype) -> Tensor:

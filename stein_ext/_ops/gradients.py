@@ -9,10 +9,14 @@ from stein_ext._ops.library import Gradients, KernelArguments
 from stein_ext._ops.pullbacks import discrepancy_backward, matrix_backward, sample_gradients, witness_backward
 
 
-def _unpacked(packed: Tensor, bandwidth: Tensor, position: str = "x", score: str = "score") -> Gradients:
+def _unpacked(
+    wanted: set[str], packed: Tensor, bandwidth: Tensor, position: str = "x", score: str = "score"
+) -> Gradients:
     d = packed.shape[2] // 2 - 1
-    to_bandwidth = (packed[..., -1].double().sum(1).to(bandwidth.device) / bandwidth).to(bandwidth.dtype)
-    return {position: packed[..., :d], score: packed[..., d:-2], "bandwidth": to_bandwidth}
+    gradients = {position: packed[..., :d], score: packed[..., d:-2]}
+    if "bandwidth" in wanted:  # it may be on the host, which would then have to wait
+        gradients["bandwidth"] = (packed[..., -1].double().sum(1).to(bandwidth.device) / bandwidth).to(bandwidth.dtype)
+    return gradients
 
 
 def discrepancy_gradients(
@@ -27,7 +31,7 @@ def discrepancy_gradients(
     if weights is None and wanted <= {"x", "score"}:
         return dict(zip(("x", "score"), sample_gradients(upstream, x, score, *kernel, *options).unbind(1), strict=True))
     packed = discrepancy_backward(upstream, x, score, weights, *kernel, *options)
-    gradients = _unpacked(packed, kernel.bandwidth)
+    gradients = _unpacked(wanted, packed, kernel.bandwidth)
     if weights is not None:
         gradients["weights"] = (packed[..., -2] / weights.amax(1, keepdim=True)).to(weights.dtype)
     return gradients
@@ -49,9 +53,11 @@ def matvec_gradients(
     if wanted & {"y", "score_y"}:
         transposed = (upstream.mT, None) if v is None else (v, upstream)
         packed = matrix_backward(*transposed, y, score_y, x, score, *kernel, *options)
-        gradients = _unpacked(packed, kernel.bandwidth, "y", "score_y")
+        gradients = _unpacked(wanted, packed, kernel.bandwidth, "y", "score_y")
     if (wanted & {"x", "score", "bandwidth"}) - gradients.keys():
-        gradients |= _unpacked(matrix_backward(upstream, v, x, score, y, score_y, *kernel, *options), kernel.bandwidth)
+        gradients |= _unpacked(
+            wanted, matrix_backward(upstream, v, x, score, y, score_y, *kernel, *options), kernel.bandwidth
+        )
     if "v" in wanted:
         samples = (x, score, None, None) if y is None else (y, score_y, x, score)
         gradients["v"] = torch.ops.stein_ext.stein_matvec(upstream, *samples, *kernel, *options)
@@ -72,14 +78,15 @@ def witness_gradients(
     backend: str,
     progress: bool | None,
     weights: Tensor | None,
+    check_finite: bool,
 ) -> Gradients:
     def pulled(in_at: bool) -> Tensor:
-        return witness_backward(upstream, x, score, at, *kernel, in_at, backend, progress, weights)
+        return witness_backward(upstream, x, score, at, *kernel, in_at, backend, progress, weights, check_finite)
 
-    gradients = _unpacked(pulled(True), kernel.bandwidth, "at", "") if "at" in wanted else {}
+    gradients = _unpacked(wanted, pulled(True), kernel.bandwidth, "at", "") if "at" in wanted else {}
     if wanted - gradients.keys():
         packed = pulled(False)
-        gradients |= _unpacked(packed, kernel.bandwidth) | {
+        gradients |= _unpacked(wanted, packed, kernel.bandwidth) | {
             "weights": packed[..., -2].to((x if weights is None else weights).dtype)
         }
     return gradients

@@ -5,6 +5,8 @@ lacks one, `PRIVATE` is None, and `library.py` gives the values and ordinary aut
 """
 
 from collections.abc import Callable
+from functools import reduce
+from operator import or_
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +18,8 @@ class Private(NamedTuple):
     set_forward_mode: Callable[[bool], Any]
     in_forward_mode: Callable[[], bool]
     below_autograd: Callable[[], Any]
-    is_plain_cpu: Callable[[Any], bool]  # of a call's dispatch keys
+    is_plain: Callable[[Any], bool]  # of a call's dispatch keys
+    is_unobserved: Callable[[Any, Any], bool]  # whether no transform, mode or autograd would act on an op of these
 
 
 def _find() -> Private | None:
@@ -25,15 +28,32 @@ def _find() -> Private | None:
         from torch.autograd import forward_ad
         from torch.autograd.function import _SingleLevelFunction
 
-        keys = torch.DispatchKeySet(torch.DispatchKey.CPU) | torch.DispatchKeySet(torch.DispatchKey.AutogradCPU)
-        plain_cpu = keys.raw_repr()
+        def bits(*names: str) -> int:
+            return reduce(or_, (torch.DispatchKeySet(getattr(torch.DispatchKey, name)) for name in names)).raw_repr()
+
+        devices = "CPU", "CUDA"
+        calls = {bits(device, f"Autograd{device}") for device in devices}
+        tensors = {bits(device, f"Autograd{device}", f"Autocast{device}", "ADInplaceOrView") for device in devices}
+        usual = bits("BackendSelect", "ADInplaceOrView")
+        keys_of, included = torch._C._dispatch_keys, torch._C._dispatch_tls_local_include_set
+
+        def is_unobserved(x: Any, y: Any) -> bool:
+            return (
+                not ((x.requires_grad or y.requires_grad) and torch.is_grad_enabled())
+                and keys_of(x).raw_repr() in tensors
+                and keys_of(y).raw_repr() in tensors
+                and included().raw_repr() == usual
+                and forward_ad._current_level < 0
+            )
+
         private = Private(
             single_level_function=_SingleLevelFunction,
             allow_single_level=enable_single_level_autograd_function,
             set_forward_mode=forward_ad._set_fwd_grad_enabled,
             in_forward_mode=lambda: forward_ad._current_level >= 0,
             below_autograd=torch._C._AutoDispatchBelowAutograd,
-            is_plain_cpu=lambda keys: keys.raw_repr() == plain_cpu,
+            is_plain=lambda keys: keys.raw_repr() in calls,
+            is_unobserved=is_unobserved,
         )
         private.in_forward_mode()
     except (ImportError, AttributeError):

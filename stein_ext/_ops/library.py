@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from stein_ext._ops.internals import PRIVATE, Private
+from stein_ext._util.waits import waiting_once
 
 _library = torch.library.Library("stein_ext", "DEF")
 
@@ -21,6 +22,9 @@ Backward = Callable[..., Gradients]
 KERNEL = "Tensor bandwidth, Tensor? preconditioner, str profile, float c, float beta"
 SAMPLES = f"Tensor x, Tensor score, Tensor? y, Tensor? score_y, {KERNEL}"
 OPTIONS = "str backend='auto', bool? progress=None"
+CHECK = "bool check_finite=True"  # a schema's last argument, if it has it. Its implementation does not get it
+# An op may wait for the card, so torch.compile must keep it out of CUDA graphs.
+_TAGS = [torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else []
 
 
 class KernelArguments(NamedTuple):
@@ -97,7 +101,7 @@ def _register_autograd(schema: _Schema, op: Op, compute: Op, backward: Backward 
                 return function.apply(*arguments, *schema.defaults[len(arguments) :], torch.is_grad_enabled())
         with private.below_autograd():
             # With no mode or subclass to serve, a second trip through the dispatcher would only cost time.
-            return (compute if private.is_plain_cpu(keys) else op)(*arguments)
+            return (compute if private.is_plain(keys) else op)(*arguments)
 
     _library.impl(schema.name, with_autograd, "Autograd", with_keyset=True)
 
@@ -127,12 +131,25 @@ def _vmap_rule(op: Op, names: list[str]) -> Callable[..., tuple[Tensor, int]]:
     return rule
 
 
-def define(signature: str, *, fake: Op, backward: Backward | None = None) -> Callable[[Op], Op]:
-    """Decorates the implementation of `stein_ext::signature`, and returns the op in its place."""
+def _with_one_wait(implementation: Op, has_switch: bool) -> Op:
+    def compute(*arguments: Any) -> Tensor:
+        given, check_finite = (arguments[:-1], arguments[-1]) if has_switch else (arguments, True)
+        return waiting_once(lambda: implementation(*given), given[0], check_finite)
+
+    return compute
+
+
+def define(signature: str, *, fake: Op, backward: Backward | None = None, defers: bool = True) -> Callable[[Op], Op]:
+    """Decorates the implementation of `stein_ext::signature`, and returns the op in its place.
+
+    If it `defers` its checks, as `_util.waits` describes, it must be safe to run on any values.
+    """
     schema = _Schema(signature)
 
     def register(implementation: Op) -> Op:
-        _library.define(f"{signature} -> Tensor")
+        _library.define(f"{signature} -> Tensor", tags=_TAGS)
+        if defers:
+            implementation = _with_one_wait(implementation, signature.endswith(f"{CHECK})"))
         op, name = getattr(torch.ops.stein_ext, schema.name).default, f"stein_ext::{schema.name}"
         compute, pull_back = schema.adapted(implementation), backward and schema.adapted(backward, leading=2)
         _library.impl(schema.name, compute, "CompositeExplicitAutograd")

@@ -7,13 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stein_ext._backends import select
+from stein_ext._backends import Backend, select
+from stein_ext._backends.compact import CpuCompact, Task
 from stein_ext._ops.checks import metric_for
-from stein_ext._ops.library import define
+from stein_ext._ops.library import CHECK, define
+from stein_ext._util import waits
 from stein_ext._util.checks import ResultOverflowError, check_finite, check_fits, check_tensor, is_finite
 from stein_ext._util.metric import Metric
 from stein_ext._util.ranges import cut, slices
-from stein_ext._util.spacing import evenly_spaced, robust_centre
+from stein_ext._util.spacing import evenly_spaced_rows, robust_centre
 
 _PROBES = 8192
 _FEWEST_ROWS, _FEWEST_COLUMNS = 8, 24  # at which products beat direct differences
@@ -22,14 +24,33 @@ _FEWEST_ROWS, _FEWEST_COLUMNS = 8, 24  # at which products beat direct differenc
 def _median_root(squares: Tensor) -> Tensor:
     """NumPy's median of the square roots of each row. It reorders `squares`."""
     count = squares.shape[1]
-    if not squares.is_cpu:
-        return squares.sort().values[:, (count - 1) // 2 : count // 2 + 1].double().sqrt().mean(1)
     values, half = squares.numpy(), count // 2
     if count > 4 * _PROBES:
         middles = np.array([_middle_of_many(row) for row in values])
     else:
         middles = np.stack(_middle(values, half, count % 2 == 1), 1)
     return torch.from_numpy(np.sqrt(middles, dtype=np.float64).sum(1) / 2)
+
+
+def _median_on_a_device(squares: Tensor) -> Tensor:
+    """With no look at the values. Where over half are zero, it is that of the rest."""
+    count, zeros = squares.shape[1], (squares == 0).sum(1, keepdim=True)
+    ends = torch.where(zeros > count // 2, zeros, 0) + count
+    middles = torch.cat([ends - 1, ends], 1).div_(2, rounding_mode="floor").clamp_(max=count - 1)
+    return squares.sort().values.gather(1, middles).sqrt_().mean(1)
+
+
+def _median_on_the_host(points: Tensor, kernels: Backend, dtype: torch.dtype) -> Tensor:
+    # Selecting among float32 is twice as fast, and as good unless the squares leave its range.
+    for precision in dict.fromkeys([dtype, torch.float64]):
+        squares = kernels.squared_distances(points, precision)
+        median = _median_root(squares)
+        if all(1e-15 < value < 1e15 for value in median.tolist()):
+            break
+    for item in [item for item, value in enumerate(median.tolist()) if value == 0]:
+        if len(positive := squares[item][squares[item] > 0]):
+            median[item] = _median_root(positive[None])[0]
+    return median
 
 
 def _middle(values: np.ndarray, rank: int, is_odd: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -54,7 +75,7 @@ def _median_by_products(x: Tensor, compact: Any) -> float | None:
     None where the bracket is too full, as with far outliers or many ties.
     """
     (n, d), rows = x.shape, x.contiguous()[None]
-    squares = compact.run("distances", rows, rows, "rbf", 0.0, 1.0, 1.0, False).numpy()
+    squares = compact.run(Task("distances", rows, rows, "rbf", 0.0, 1.0, 1.0), False).numpy()
     # The centre lies among the points, so no norm exceeds the largest distance. This is over ten deviations.
     error = torch.finfo(x.dtype).eps * (32 + 2 * math.sqrt(d / 128)) * float(squares.max())
     half, is_odd = len(squares) // 2, len(squares) % 2 == 1
@@ -97,7 +118,7 @@ def _whitened(rows: Tensor, metric: Metric) -> Tensor:
 
 
 @define(
-    "median_bandwidth(Tensor x, Tensor? preconditioner, int max_points, str backend='auto')",
+    f"median_bandwidth(Tensor x, Tensor? preconditioner, int max_points, str backend='auto', {CHECK})",
     fake=lambda x, *_: x.new_empty(x.shape[0]),
 )
 def median_bandwidth(x: Tensor, preconditioner: Tensor | None, max_points: int, backend: str) -> Tensor:
@@ -109,9 +130,9 @@ def median_bandwidth(x: Tensor, preconditioner: Tensor | None, max_points: int, 
     if n < 2:
         raise ValueError("the median bandwidth needs at least 2 points; pass a number as the bandwidth")
     check_fits(4 * n * n * (1 if x.is_cpu else 4), x.device, f"the median of {n:,} points", "; lower max_points")
-    rows = x if n == x.shape[1] else x[:, evenly_spaced(x.shape[1], n)]
+    rows = x if n == x.shape[1] else evenly_spaced_rows(x, n)
     metric, kernels = metric_for(preconditioner, x), select(backend, x.device)
-    if len(x) == 1 and kernels.compact and n >= _FEWEST_ROWS and x.shape[2] >= _FEWEST_COLUMNS:
+    if len(x) == 1 and isinstance(kernels.compact, CpuCompact) and n >= _FEWEST_ROWS and x.shape[2] >= _FEWEST_COLUMNS:
         points = _whitened(rows.double(), metric) if metric else rows
         if (value := _median_by_products(points[0], kernels.compact)) is not None and is_finite(
             result := x.new_tensor([value])
@@ -123,23 +144,18 @@ def median_bandwidth(x: Tensor, preconditioner: Tensor | None, max_points: int, 
     for items in cut(len(x), max(1, 2 ** (21 if x.is_cpu else 25) // (n * n))):
         points = rows[items.start : items.stop].double()
         points = _whitened(points, metric) if metric else points
-        # Selecting among float32 is twice as fast, and as good unless the squares leave its range.
-        for dtype in dict.fromkeys([x.dtype, torch.float64]):
-            squares = kernels.squared_distances(points, dtype)
-            median = _median_root(squares)
-            if all(1e-15 < value < 1e15 for value in median.tolist()):
-                break
-        for item in [item for item, value in enumerate(median.tolist()) if value == 0]:
-            positive = squares[item][squares[item] > 0]
-            if len(positive) == 0:
-                where = f" of problem {items[item]}" if len(x) > 1 else ""
-                raise ValueError(
-                    f"the median bandwidth is undefined: all {n} points{where} that it uses are equal; "
-                    "pass a number as the bandwidth"
-                )
-            median[item] = _median_root(positive[None])[0]
-        medians.append(median)
-    result = torch.cat(medians).to(x.dtype)
+        if waits.is_remote(x):
+            medians.append(_median_on_a_device(kernels.squared_distances(points, torch.float64)))
+        else:
+            medians.append(_median_on_the_host(points, kernels, x.dtype))
+    median = medians[0] if len(medians) == 1 else torch.cat(medians)
+    if waits.ever(median == 0):
+        where = f" of problem {int((median == 0).nonzero()[0])}" if len(x) > 1 else ""
+        raise ValueError(
+            f"the median bandwidth is undefined: all {n} points{where} that it uses are equal; "
+            "pass a number as the bandwidth"
+        )
+    result = median.to(x.dtype)
     if not is_finite(result):
         raise ResultOverflowError(f"the distances between the rows of x overflow {x.dtype}: rescale x")
     return result

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from stein_ext._backends import select
 from stein_ext._backends.problem import Problem, Summand
-from stein_ext._ops.checks import make_problem, make_witness_problem, without_overflow
+from stein_ext._ops.checks import is_same, make_problem, make_witness_problem, without_overflow
 from stein_ext._ops.gradients import witness_gradients
-from stein_ext._ops.library import KERNEL, OPTIONS, KernelArguments, define
+from stein_ext._ops.library import CHECK, KERNEL, OPTIONS, KernelArguments, define
 from stein_ext._ops.shortcut import compactly
 from stein_ext._ops.weights import with_relative_weights
 from stein_ext._util.checks import ResultOverflowError, check_fits, is_finite
@@ -18,7 +18,7 @@ from stein_ext._util.progress import Progress
 
 
 @define(
-    f"witness(Tensor x, Tensor score, Tensor at, {KERNEL}, {OPTIONS}, Tensor? weights=None)",
+    f"witness(Tensor x, Tensor score, Tensor at, {KERNEL}, {OPTIONS}, Tensor? weights=None, {CHECK})",
     fake=lambda x, score, at, *_: at.new_empty(at.shape),
     backward=witness_gradients,
 )
@@ -32,18 +32,10 @@ def witness(
     weights: Tensor | None,
 ) -> Tensor:
     """(batch, m, d): meanⱼ wⱼ [k(xⱼ, z) sⱼ + ∇ k(xⱼ, z)] at each row z of `at`."""
-    is_square = at is x or (at.data_ptr(), at.shape, at.stride(), at.dtype) == (
-        x.data_ptr(),
-        x.shape,
-        x.stride(),
-        x.dtype,
-    )
-    if (
-        is_square
-        and weights is None
-        and (field := compactly("witness", x, score, kernel, backend, progress)) is not None
-    ):
-        return field
+    if weights is None:
+        field = compactly("witness", x, score, kernel, backend, progress, at=None if is_same(at, x) else at)
+        if field is not None:
+            return field
     problem, weights, largest = with_relative_weights(make_witness_problem(x, score, at, kernel), weights, "weights")
 
     def compute(problem: Problem) -> Tensor:
@@ -57,6 +49,7 @@ def witness(
 @define(
     f"thin(Tensor x, Tensor score, int m, {KERNEL}, {OPTIONS})",
     fake=lambda x, score, m, *_: x.new_empty(x.shape[0], m, dtype=torch.int64),
+    defers=False,
 )
 def thin(x: Tensor, score: Tensor, m: int, kernel: KernelArguments, backend: str, progress: bool | None) -> Tensor:
     """(batch, m): the indices of greedy Stein thinning."""

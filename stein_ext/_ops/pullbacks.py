@@ -1,7 +1,6 @@
 """The ops of the backward passes. Each returns (batch, rows, 2d + 2): per row, the gradient in its position
 and in its score, then in its relative weight, and its share of h ∂/∂h."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -12,7 +11,7 @@ from torch import Tensor
 from stein_ext._backends import Backend, select
 from stein_ext._backends.problem import Problem, Pull, RowGradients, Sample
 from stein_ext._ops.checks import make_problem, make_witness_problem, without_overflow
-from stein_ext._ops.library import KERNEL, OPTIONS, SAMPLES, KernelArguments, define
+from stein_ext._ops.library import CHECK, KERNEL, OPTIONS, SAMPLES, KernelArguments, define
 from stein_ext._ops.shortcut import compactly
 from stein_ext._ops.weights import Weighting, with_relative_weights
 from stein_ext._util.checks import check_finite, check_tensor
@@ -43,7 +42,7 @@ def _packed(compute: Callable[[Problem], RowGradients], problem: Problem, like: 
 
 @define(
     "discrepancy_backward(Tensor upstream, Tensor x, Tensor score, Tensor? weights, "
-    f"{KERNEL}, str statistic, {OPTIONS})",
+    f"{KERNEL}, str statistic, {OPTIONS}, {CHECK})",
     fake=lambda _, x, *__: _like(x),
 )
 def discrepancy_backward(
@@ -56,37 +55,57 @@ def discrepancy_backward(
     backend: str,
     progress: bool | None,
 ) -> Tensor:
+    problem, compute = _statistic_pullback(upstream, x, score, weights, kernel, statistic, backend, progress, True)
+    return _packed(compute, problem, x)
+
+
+def _statistic_pullback(
+    upstream: Tensor,
+    x: Tensor,
+    score: Tensor,
+    weights: Tensor | None,
+    kernel: KernelArguments,
+    statistic: str,
+    backend: str,
+    progress: bool | None,
+    in_everything: bool,
+) -> tuple[Problem, Callable[[Problem], RowGradients]]:
+    """Unless `in_everything`, the gradients in the weights and the bandwidth are left unfinished."""
     problem = make_problem(x, score, kernel)
     _check_upstream(upstream, x.shape[:1], x)
     weights, mass, is_delicate = Weighting.of(weights, x, statistic)
     w = problem.bandwidth.new_ones(x.shape[:2]) if weights is None else weights
 
-    def per_problem(values: Any) -> Tensor:
-        return torch.as_tensor(values, dtype=torch.float64, device=x.device).view(-1, 1)
+    def per_problem(values: Any) -> Any:
+        return values if isinstance(values, int) else torch.as_tensor(values, device=x.device).view(-1, 1)
 
     def compute(problem: Problem) -> RowGradients:
         with Progress("KSD gradient", progress) as bar:
-            sums = select(backend, x.device).pullback(problem, weights, Pull(off_diagonal=True), bar)
+            pull = Pull(off_diagonal=True, in_bandwidth=in_everything)
+            sums = select(backend, x.device).pullback(problem, weights, pull, bar)
+        if statistic != "u":
+            _add_diagonal(sums, problem, w, with_value=in_everything or statistic == "root")
+        value = per_problem(total(w * sums.value) / mass)
+        scale = upstream[:, None].double() / per_problem(mass)
+        if statistic == "root":
+            scale = torch.where(value <= 0, 0, scale / (2 * value.sqrt()))
+        each = scale * w
+        for vectors in sums.x, sums.score:
+            vectors *= 2 * each[..., None]  # a pair's two points share it
+        if not in_everything:
+            return sums
         if statistic == "u":
             before, after = (running_total(torch.nn.functional.pad(v, (1, -1))) for v in (w, w.flip(1)))
             partners = before + after.flip(1)
         else:
             partners = per_problem(total(w))
-            _add_diagonal(sums, problem, w)
-        value = per_problem(total(w * sums.value) / mass)
-        scale = upstream[:, None] / per_problem(mass)
-        if statistic == "root":
-            scale = torch.where(value > 0, scale / (2 * value.sqrt()), 0)
-        each = scale * w
-        for vectors in sums.x, sums.score:
-            vectors *= 2 * each[..., None]  # a pair's two points share it
         return RowGradients(sums.x, sums.score, 2 * scale * (sums.value - value * partners), each * sums.bandwidth)
 
-    return _packed(compute, problem.widened() if is_delicate else problem, x)
+    return problem.widened() if is_delicate else problem, compute
 
 
 @define(
-    f"_sample_gradients(Tensor upstream, Tensor x, Tensor score, {KERNEL}, str statistic, {OPTIONS})",
+    f"_sample_gradients(Tensor upstream, Tensor x, Tensor score, {KERNEL}, str statistic, {OPTIONS}, {CHECK})",
     fake=lambda _, x, *__: x.new_empty(x.shape[0], 2, *x.shape[1:]),
 )
 def sample_gradients(
@@ -99,22 +118,29 @@ def sample_gradients(
     progress: bool | None,
 ) -> Tensor:
     """(batch, 2, n, d): an unweighted discrepancy's, in the points and the scores alone, as a training step wants."""
-    if upstream.shape == (1,) and math.isfinite(scale := upstream.item()):
-        gradients = compactly("gradient", x, score, kernel, backend, progress, statistic, scale)
-        if gradients is not None:
-            return gradients
-    packed = discrepancy_backward(upstream, x, score, None, *kernel, statistic, backend, progress)
-    return torch.stack(packed[..., :-2].chunk(2, 2), 1)
+    gradients = compactly("gradient", x, score, kernel, backend, progress, statistic, upstream)
+    if gradients is not None:
+        return gradients
+
+    def pack(sums: RowGradients) -> Tensor:
+        packed = x.new_empty(len(x), 2, *x.shape[1:])
+        packed[:, 0], packed[:, 1] = sums.x, sums.score
+        return packed
+
+    problem, compute = _statistic_pullback(upstream, x, score, None, kernel, statistic, backend, progress, False)
+    return without_overflow(lambda problem: pack(compute(problem)), problem, x.dtype)
 
 
-def _add_diagonal(sums: RowGradients, problem: Problem, w: Tensor) -> None:
+def _add_diagonal(sums: RowGradients, problem: Problem, w: Tensor, with_value: bool) -> None:
     """In closed form: among the tiles its rounding errors would drown the gradient of a narrow kernel."""
     score, length = problem.rows.score, problem.length[..., 0]
-    phi = problem.derivatives(torch.zeros_like(length))
-    trace, w = phi.slope * score.shape[2] / length**2, problem.gain * w
-    sums.score.addcmul_((phi.value * w)[..., None], score)
-    sums.value.add_(w * (phi.value * score.double().square().sum(2) + trace))
-    sums.bandwidth.sub_(2 * w * trace)
+    value, slope, _ = problem.derivatives(torch.zeros((), dtype=torch.float64, device="cpu"))
+    w = problem.gain * w
+    sums.score.addcmul_((value * w)[..., None], score)
+    if with_value:
+        trace = slope * score.shape[2] / length**2
+        sums.value.add_(w * (value * score.double().square().sum(2) + trace))
+        sums.bandwidth.sub_(2 * w * trace)
 
 
 @define(f"matrix_backward(Tensor upstream, Tensor? v, {SAMPLES}, {OPTIONS})", fake=lambda _, __, x, *___: _like(x))
@@ -177,7 +203,7 @@ def _largest(values: Tensor) -> Tensor:
 
 @define(
     f"witness_backward(Tensor upstream, Tensor x, Tensor score, Tensor at, {KERNEL}, bool in_at, {OPTIONS}, "
-    "Tensor? weights=None)",
+    f"Tensor? weights=None, {CHECK})",
     fake=lambda upstream, x, score, at, kernel, in_at, *_: _like(at if in_at else x),
 )
 def witness_backward(

@@ -25,6 +25,7 @@ def _backward(
     "rbm_score(Tensor x, Tensor B, Tensor b, Tensor c, float coupling, str backend='auto')",
     fake=lambda x, *_: x.new_empty(x.shape),
     backward=_backward,
+    defers=False,
 )
 def rbm_score(x: Tensor, B: Tensor, b: Tensor, c: Tensor, coupling: float, backend: str) -> Tensor:
     """(batch, n, d): b - x + κB tanh(κBᵀx + c). Like any torch layer, it passes a NaN on."""

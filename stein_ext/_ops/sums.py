@@ -10,7 +10,7 @@ from stein_ext._backends import select
 from stein_ext._backends.problem import Problem
 from stein_ext._ops.checks import make_problem, without_overflow
 from stein_ext._ops.gradients import discrepancy_gradients
-from stein_ext._ops.library import KERNEL, OPTIONS, KernelArguments, define
+from stein_ext._ops.library import CHECK, KERNEL, OPTIONS, KernelArguments, define
 from stein_ext._ops.shortcut import compactly
 from stein_ext._ops.weights import Weighting, with_relative_weights
 from stein_ext._util.checks import check_device
@@ -21,7 +21,7 @@ from stein_ext._util.windows import ROW_ALIGNMENT, TRIANGLE, Window
 
 
 @define(
-    f"discrepancy(Tensor x, Tensor score, Tensor? weights, {KERNEL}, str statistic, {OPTIONS})",
+    f"discrepancy(Tensor x, Tensor score, Tensor? weights, {KERNEL}, str statistic, {OPTIONS}, {CHECK})",
     fake=lambda x, *_: x.new_empty(x.shape[0]),
     backward=discrepancy_gradients,
 )
@@ -51,10 +51,9 @@ def discrepancy(
             value = total(lower if weights is None else lower * weights) / (mass / 2)
             if not unbiased:
                 value = _non_negative(value)
-            return torch.from_numpy(np.sqrt(value) if statistic == "root" else value)
+            return torch.as_tensor(value**0.5 if statistic == "root" else value, device=x.device)
 
-    result = without_overflow(compute, problem, x.dtype)
-    return result if x.is_cpu else result.to(x.device)
+    return without_overflow(compute, problem, x.dtype)
 
 
 def _non_negative(values: Any) -> Any:

@@ -8,6 +8,7 @@ from torch import Tensor
 from stein_ext._backends.problem import Problem
 from stein_ext._util.checks import check_weights
 from stein_ext._util.sums import pair_mass, total
+from stein_ext._util.waits import ever
 
 
 class Weighting(NamedTuple):
@@ -26,13 +27,13 @@ class Weighting(NamedTuple):
             return cls(None, n * (n - 1) if unbiased else n * n, False)
         check_weights(weights, x)
         largest = weights.amax(1, keepdim=True).double()
-        if largest.min() == 0:
+        if ever(largest == 0):
             raise ValueError("weights must not all be zero")
         weights = weights / largest
         mass = pair_mass(weights) if unbiased else total(weights) ** 2
-        if mass.min() == 0:
+        if ever(torch.as_tensor(mass == 0, device=x.device)):
             raise ValueError("the U-statistic needs at least 2 points with positive weights")
-        return cls(weights, mass, mass.min() < 1e-6)
+        return cls(weights, mass, x.dtype == torch.float32 and ever(torch.as_tensor(mass < 1e-6, device=x.device)))
 
 
 def with_relative_weights(problem: Problem, weights: Tensor | None, name: str) -> tuple[Problem, Tensor | None, Any]:
@@ -42,4 +43,5 @@ def with_relative_weights(problem: Problem, weights: Tensor | None, name: str) -
     check_weights(weights, problem.columns.x, name)
     largest = weights.amax(1, keepdim=True).double()
     weights = weights / torch.where(largest > 0, largest, 1)
-    return problem if ((weights > 1e-9) | (weights == 0)).all() else problem.widened(), weights, largest
+    is_delicate = problem.rows.x.dtype == torch.float32 and ever((weights <= 1e-9) & (weights > 0))
+    return problem.widened() if is_delicate else problem, weights, largest

@@ -18,13 +18,13 @@ _FLOAT32_REACH = 64
 class BuiltInEngine:
     def __init__(self, kernel: BuiltIn, rows: Points, reference: Reference, progress: bool | None) -> None:
         self.kernel, self._options = kernel._arguments(reference), (reference.backend, progress)
-        self._dtype = rows[0].dtype
+        self._dtype, self._check_finite = rows[0].dtype, reference.check_finite
         if self._dtype != reference.precision and self._rounding_is_harmless(rows[0]):
             self._dtype = reference.precision
         self.rows = self._cast(rows[0]), self._cast(rows[1])
 
     def discrepancy(self, weights: Tensor | None, statistic: str) -> Tensor:
-        return _ops.discrepancy(*self.rows, weights, *self.kernel, statistic, *self._options)
+        return _ops.discrepancy(*self.rows, weights, *self.kernel, statistic, *self._options, self._check_finite)
 
     def cumulative(self) -> Tensor:
         return _ops.cumulative_ksd(*self.rows, *self.kernel, *self._options)
@@ -50,7 +50,7 @@ class BuiltInEngine:
         return _ops.paired_values(*self.rows, y, score_y, self.kernel, self._options[0])
 
     def witness(self, at: Tensor, weights: Tensor | None) -> Tensor:
-        return _ops.witness(*self.rows, self._cast(at), *self.kernel, *self._options, weights)
+        return _ops.witness(*self.rows, self._cast(at), *self.kernel, *self._options, weights, self._check_finite)
 
     def witness_terms(self, at: Tensor) -> Tensor:
         return _ops.witness_terms(*self.rows, self._cast(at), self.kernel, self._options[0])

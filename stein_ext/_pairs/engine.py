@@ -5,7 +5,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from stein_ext._util.checks import check_bandwidth, is_concrete
+from stein_ext._util.checks import check_bandwidths, is_concrete
 from stein_ext._util.windows import Window
 
 Points = tuple[Tensor, Tensor]  # (batch, n, d) points and their scores
@@ -43,6 +43,6 @@ def root(squares: Tensor) -> Tensor:
 
 def checked_bandwidths(bandwidths: Tensor, x: Tensor) -> Tensor:
     """In float64 beside `x`, for a kernel whose bandwidths no op will check."""
-    for value in bandwidths.tolist() if is_concrete(bandwidths) else ():
-        check_bandwidth(value)
+    if is_concrete(bandwidths):
+        check_bandwidths(bandwidths.detach(), x)
     return bandwidths.to(x.device, torch.float64)

@@ -53,24 +53,23 @@ class Pairs:
         progress: bool | None = False,
         *,
         wide: bool = False,
+        check_finite: bool = True,
     ) -> None:
         """`wide` works in float64, though a user's functions still get the dtype of `x`."""
-        reference = Reference(x.detach() if x.requires_grad else x, x.dtype, backend, None, wide)
+        reference = Reference(x.detach() if x.requires_grad else x, x.dtype, backend, None, wide, check_finite)
         x, scores = (x.double(), scores.double()) if wide else (x, scores)
         self.x, self.scores, self._backend, self._progress = x, scores, backend, progress
         kernel, rows = as_kernel(kernel), View(as_batch(x), as_batch(scores))
         self._is_plain = isinstance(kernel, BuiltIn)  # the ops then check everything
         if not self._is_plain:
-            self._check_finite(x=rows.x, score=rows.score)
+            self._refuse_non_finite(x=rows.x, score=rows.score)
         self._parts = parts_of(kernel, rows, reference, progress)
 
     @classmethod
-    def of(
-        cls, x: Any, score: Any, kernel: Any, backend: BackendName, progress: bool | None, *, batched: bool = False
-    ) -> "Pairs":
+    def of(cls, x: Any, score: Any, kernel: Any, backend: BackendName, progress: bool | None) -> "Pairs":
         """From a user's arguments."""
         check_run_options(backend, progress)
-        x = as_points(x, batched=batched)
+        x = as_points(x)
         return cls(x, scores_at(x, score, backend), kernel, backend, progress)
 
     def discrepancy(self, weights: Tensor | None, statistic: str) -> Tensor:
@@ -114,7 +113,7 @@ class Pairs:
     def total(self, window: Window = TRIANGLE) -> Tensor:
         """Σ_{i≠j} uᵢⱼ within the window."""
         lower, _ = self.row_sums(None, window)
-        return lower.new_tensor(2 * total(lower))
+        return torch.as_tensor(2 * total(lower), device=lower.device)
 
     @torch.no_grad()
     def forms(self, multipliers: Tensor, window: Window = TRIANGLE) -> Tensor:
@@ -145,7 +144,7 @@ class Pairs:
             raise ValueError(f"v has {len(v)} rows, but the matrix has {m} columns")
         if not self._is_plain:
             check_tensor(v, "v", (m, "b"))
-            self._check_finite(v=v[None])
+            self._refuse_non_finite(v=v[None])
         products = (
             _times(
                 part.engine.matvec(_times(v[None], _each(others.factor, 1)), points),
@@ -226,17 +225,17 @@ class Pairs:
         if columns is None:
             return [(part, part.rows, None) for part in self._parts]
         y, scores = columns[0][None].to(self.x.dtype), columns[1][None].to(self.x.dtype)
-        self._check_finite(y=y, score_y=scores)
+        self._refuse_non_finite(y=y, score_y=scores)
         views = [part.view(y, scores) for part in self._parts]
         return [(part, view, view.points) for part, view in zip(self._parts, views, strict=True)]
 
     def _at(self, at: Tensor | None) -> list[tuple[Part, View]]:
         if at is None:
             return [(part, part.rows) for part in self._parts]
-        self._check_finite(at=at[None])
+        self._refuse_non_finite(at=at[None])
         return [(part, part.view(at[None])) for part in self._parts]
 
-    def _check_finite(self, **tensors: Any) -> None:
+    def _refuse_non_finite(self, **tensors: Any) -> None:
         for name, tensor in () if self._is_plain else tensors.items():
             if is_concrete(tensor):
                 check_finite(tensor.detach(), name)

@@ -100,7 +100,7 @@ def parts_of(
     return parts_of(
         kernel.kernel,
         rows,
-        Reference(x, reference.dtype, reference.backend, None, reference.wide),
+        reference._replace(x=x, whole_mean=None),
         progress,
         gain,
         (*steps, step),

@@ -6,18 +6,15 @@ import os
 import torch
 from torch import Tensor
 
+from stein_ext._util import waits
+from stein_ext._util.waits import ever, is_finite
+
 # Within these, the squares of all lengths that matter are ordinary float64 numbers.
 _SHORTEST, _LONGEST = 1e-100, 1e100
 
 
 class ResultOverflowError(OverflowError, ValueError):
     """The input is finite, but the result does not fit its dtype."""
-
-
-def is_finite(tensor: Tensor) -> bool:
-    # One pass and no temporary. A sum is finite only if every term is, but may overflow when they all are.
-    total = tensor if tensor.numel() == 1 else tensor.sum()
-    return math.isfinite(total.item()) or all(math.isfinite(end.item()) for end in tensor.aminmax())
 
 
 def check_finite(tensor: Tensor, name: str, first_row: int = 0) -> None:
@@ -61,6 +58,16 @@ def check_bandwidth(value: float) -> None:
         raise ValueError(f"bandwidth must be positive, between {_SHORTEST:g} and {_LONGEST:g}, not {value}")
 
 
+def check_bandwidths(bandwidths: Tensor, x: Tensor) -> None:
+    """A NaN is let through where nothing is checked for them: the median of such a sample may be one."""
+    is_there = bandwidths.device == x.device and waits.is_remote(bandwidths)
+    if is_there and not ever(bandwidths.double().clamp(_SHORTEST, _LONGEST) != bandwidths):
+        return
+    for value in bandwidths.tolist():
+        if waits.checks_finite() or not math.isnan(value):
+            check_bandwidth(value)
+
+
 def check_imq(c: float, beta: float) -> None:
     if not -math.inf < beta < 0:
         raise ValueError(f"beta must be negative, not {beta}")
@@ -95,7 +102,7 @@ def check_weights(weights: Tensor, x: Tensor, name: str = "weights") -> None:
     check_tensor(weights, name, tuple(x.shape[:2]))
     check_device(weights, name, x)
     check_finite(weights, name)
-    if weights.min() < 0:
+    if ever(weights < 0):
         raise ValueError(f"{name} must not be negative, but row {int((weights < 0).nonzero()[0, 1])} is")
 
 

@@ -99,7 +99,9 @@ def check_choice(value: Any, name: str, choices: tuple[Any, ...]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
-def check_run_options(backend: Any, progress: Any = None) -> None:
+def check_run_options(backend: Any, progress: Any = None, check_finite: Any = True) -> None:
+    if check_finite is not True:
+        check_choice(check_finite, "check_finite", (True, False))
     check_choice(backend, "backend", ("auto", "native", "torch"))
     check_choice(progress, "progress", (None, True, False))
 

@@ -1,6 +1,7 @@
 """The evenly spaced rows from which a sample's centre, median distance and covariance are estimated."""
 
 import numpy as np
+import torch
 from torch import Tensor
 
 MEDIAN_POINTS = 1000
@@ -11,6 +12,14 @@ _ROWS_PER_COLUMN = 20
 
 def evenly_spaced(n: int, count: int) -> np.ndarray:
     return np.linspace(0, n - 1, min(n, count)).astype(np.int64)
+
+
+def evenly_spaced_rows(x: Tensor, count: int) -> Tensor:
+    """The same rows of (batch, n, d), for 1 < count <= n. Copying the indices to a GPU would wait for it."""
+    n = x.shape[1]
+    indices = torch.arange(count, dtype=torch.float64, device=x.device).mul_((n - 1) / (count - 1)).long()
+    indices[-1:].fill_(n - 1)
+    return x.index_select(1, indices)
 
 
 def reference_rows(n: int, d: int) -> np.ndarray:
@@ -26,5 +35,9 @@ def reference_rows(n: int, d: int) -> np.ndarray:
 
 def robust_centre(x: Tensor) -> Tensor:
     """(batch, d): the median of a few evenly spaced rows, which a burn-in does not move."""
-    rows = x[:, :: max(1, x.shape[1] // _CENTRE_POINTS)]
-    return rows.sort(1).values[:, (rows.shape[1] - 1) // 2]  # a GPU has no deterministic median
+    return lower_median(x[:, :: max(1, x.shape[1] // _CENTRE_POINTS)], 1)
+
+
+def lower_median(values: Tensor, dim: int) -> Tensor:
+    """As `median`, which a GPU refuses under deterministic algorithms."""
+    return values.sort(dim).values.select(dim, (values.shape[dim] - 1) // 2)

@@ -9,6 +9,7 @@ import torch
 from scipy.special import stdtr
 from torch import Tensor
 
+from stein_ext._util.spacing import lower_median
 from stein_ext.diagnostics._equations import KINDS, Standard, block_sums
 from stein_ext.diagnostics._evidence import Evidence, View
 from stein_ext.diagnostics._quadratic import cross_factors
@@ -215,7 +216,7 @@ def chain_findings(evidence: Evidence, run: Run, frozen: list[Stay], level: floa
     means = view.equations.by_chain[:, :2].flatten(1) / lengths
     blocks = view.blocks[: n // evidence.block_size, :2].flatten(1)
     variance = blocks.diff(dim=0).square().mean(0) / (2 * evidence.block_size) * view.inflation[:2].flatten()
-    t = ((means - means.median(0).values) / (variance * (1 / lengths + 2 / (n - lengths))).sqrt()).nan_to_num_(0, 0, 0)
+    t = ((means - lower_median(means, 0)) / (variance * (1 / lengths + 2 / (n - lengths))).sqrt()).nan_to_num_(0, 0, 0)
     (first, second), (index, _) = (each.tolist() for each in t.abs().amax(1).topk(2))
     # Student's tail, for a variance that rests on few blocks.
     bound = 2 * t.numel() * float(stdtr(len(blocks) / 2, -first))

@@ -12,8 +12,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from stein_ext._pairs import Pairs
-from stein_ext._util.inputs import BackendName, as_companion, check_choice, points_like
+from stein_ext._pairs import Pairs, directly, through_pairs
+from stein_ext._util.inputs import BackendName, as_companion, as_points, check_choice, check_run_options, points_like
 from stein_ext.kernels import Kernel
 from stein_ext.models import is_model, scores_at
 
@@ -37,17 +37,19 @@ def ksd_squared(
     weights: Any = None,
     backend: BackendName = "auto",
     progress: bool | None = None,
+    check_finite: bool = True,
 ) -> Tensor:
     """Estimate KSD² as Σ wᵢwⱼuᵢⱼ / Σ wᵢwⱼ, for each problem of `x`, which is `(..., n, d)`.
 
     The `"u"` statistic sums over i ≠ j: it is unbiased, and may be negative. The `"v"` statistic
     includes the diagonal, and is never negative. `weights` are non-negative, and default to equal.
+    With `check_finite=False` a NaN going in gives a NaN, and a call on a GPU need not wait for the card.
 
     >>> ksd_squared([[0.0, 0.0]], [[3.0, 4.0]], IMQ(1.0), statistic="v")
     tensor(27., dtype=torch.float64)
     """
     check_choice(statistic, "statistic", ("u", "v"))
-    return _discrepancy(x, score, kernel, weights, statistic, backend, progress)
+    return _discrepancy(x, score, kernel, weights, statistic, backend, progress, check_finite)
 
 
 def ksd(
@@ -58,25 +60,41 @@ def ksd(
     weights: Any = None,
     backend: BackendName = "auto",
     progress: bool | None = None,
+    check_finite: bool = True,
 ) -> Tensor:
     """The kernel Stein discrepancy of the sample: the square root of the V-statistic.
 
     >>> ksd([[0.0]], [[0.0]], RBF(0.5))
     tensor(2., dtype=torch.float64)
     """
-    return _discrepancy(x, score, kernel, weights, "root", backend, progress)
+    return _discrepancy(x, score, kernel, weights, "root", backend, progress, check_finite)
 
 
 def _discrepancy(
-    x: Any, score: Any, kernel: Any, weights: Any, statistic: str, backend: BackendName, progress: bool | None
+    x: Any,
+    score: Any,
+    kernel: Any,
+    weights: Any,
+    statistic: str,
+    backend: BackendName,
+    progress: bool | None,
+    check_finite: bool,
 ) -> Tensor:
-    pairs = Pairs.of(x, score, kernel, backend, progress, batched=True)
+    check_run_options(backend, progress, check_finite)
+    if weights is None:
+        value = directly("value", x, score, kernel, backend, progress, check_finite, statistic)
+        if value is not None:
+            return value.view(())
+    x = as_points(x, batched=True)
+    scores = scores_at(x, score, backend)
     if weights is not None:
-        weights, shape = as_companion(weights, "weights", pairs.x, torch.float64), pairs.x.shape
+        weights, shape = as_companion(weights, "weights", x, torch.float64), x.shape
         if weights.shape not in (shape[:-1], shape[-2:-1]):
             raise ValueError(f"weights has shape {tuple(weights.shape)}, but x has shape {tuple(shape)}")
         weights = weights.expand(shape[:-1])
-    return pairs.discrepancy(weights, statistic)
+    return through_pairs(
+        lambda pairs: pairs.discrepancy(weights, statistic), x, scores, kernel, backend, progress, check_finite
+    )
 
 
 def cumulative_ksd(
@@ -148,6 +166,7 @@ def witness(
     at: Any = None,
     backend: BackendName = "auto",
     progress: bool | None = None,
+    check_finite: bool = True,
 ) -> Tensor:
     """meanⱼ [k(xⱼ, z) s(xⱼ) + ∇ k(xⱼ, z)] at each row z of `at`, which defaults to `x`.
 
@@ -156,8 +175,12 @@ def witness(
     >>> witness([-1.0, 1.0], [0.0, 0.0], RBF(1.0))[:, 0]
     tensor([-0.1353,  0.1353], dtype=torch.float64)
     """
-    pairs = Pairs.of(x, score, kernel, backend, progress)
-    return pairs.witness(None if at is None else points_like(pairs.x, at, "at"))
+    check_run_options(backend, progress, check_finite)
+    if at is None and (field := directly("witness", x, score, kernel, backend, progress, check_finite)) is not None:
+        return field[0]
+    x = as_points(x)
+    scores, at = scores_at(x, score, backend), None if at is None else points_like(x, at, "at")
+    return through_pairs(lambda pairs: pairs.witness(at), x, scores, kernel, backend, progress, check_finite)
 
 
 def _columns(x: Tensor, score: Any, y: Any, score_y: Any, backend: BackendName) -> tuple[Tensor, Tensor] | None:

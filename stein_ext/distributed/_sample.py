@@ -13,7 +13,7 @@ from stein_ext._util.inputs import BackendName, as_companion, as_points, as_real
 from stein_ext._util.spacing import evenly_spaced, reference_rows
 from stein_ext._util.windows import TRIANGLE, Window
 from stein_ext.distributed import _blocks
-from stein_ext.distributed._shards import Ranks, Shards
+from stein_ext.distributed._shards import Ranks, Shards, own_device
 from stein_ext.gof._preamble import as_chains, finite_scores
 from stein_ext.kernels import MEDIAN_POINTS, Kernel, Whitened, as_kernel
 from stein_ext.kernels.base import Reference
@@ -49,7 +49,10 @@ class SharedSample:
         if not any(sizes):
             raise ValueError("x is empty on every rank")
         if not sizes[self.ranks.rank]:
-            self.x = self.scores = self.x.new_empty(0, self.facts["x's columns"], dtype=self.facts["x's dtype"])
+            # On the others' type of device, or it would wait for them on another transport.
+            kind, shape = self.facts["x's device type"], (0, self.facts["x's columns"])
+            device = self.x.device if self.x.device.type == kind else own_device(kind)
+            self.x = self.scores = torch.empty(shape, dtype=self.facts["x's dtype"], device=device)
             self.weights = self.x.new_empty(0, dtype=torch.float64) if self.facts["whether there are weights"] else None
         arrays = [self.x, self.scores] if self.weights is None else [self.x, self.scores, self.weights]
         self.shards = Shards(self.ranks, arrays, sizes)

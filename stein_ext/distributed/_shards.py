@@ -37,10 +37,18 @@ class Ranks:
         return [outcome[0] for outcome in outcomes]
 
     def message_device(self, device: torch.device) -> torch.device:
-        backend = dist.get_backend(self.group)
-        if backend == "nccl" and device.type != "cuda":
-            return torch.device("cuda", torch.cuda.current_device())
-        return torch.device("cpu") if backend == "gloo" else device
+        """The same type of device on every rank whose points are on this type."""
+        config = str(dist.get_backend_config(self.group))
+        transports = dict(entry.split(":") for entry in config.split(","))
+        # Gloo lists CUDA, but cannot send from it.
+        if transports.get(device.type) not in (None, "gloo"):
+            return device
+        return torch.device("cpu") if "cpu" in transports else own_device(next(iter(transports)))
+
+
+def own_device(kind: str) -> torch.device:
+    """This rank's device of a type."""
+    return torch.device(kind, torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
 
 
 def _overlap(a: range, b: range) -> range:

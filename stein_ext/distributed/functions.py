@@ -68,7 +68,7 @@ def _ksd_squared(
         lower, diagonal = Pairs(x, scores, sample.kernel, *options).row_sums(w, window)
         if block.columns is None and not unbiased:
             lower += (diagonal if w is None else diagonal * w) / 2
-        return lower.new_tensor(2 * total(lower if w is None else lower * w))
+        return torch.as_tensor(2 * total(lower if w is None else lower * w), device=lower.device)
 
     value = narrowed(sample.sum_over_pairs(block_sum) / mass, torch.float64)
     return value if unbiased else value.clamp(min=0), sample.x.dtype

@@ -51,11 +51,13 @@ def as_bandwidth(bandwidth: Any) -> Bandwidth:
     return bandwidth
 
 
-def bandwidths_for(bandwidth: Bandwidth, preconditioner: Tensor | None, x: Tensor, backend: BackendName) -> Tensor:
+def bandwidths_for(
+    bandwidth: Bandwidth, preconditioner: Tensor | None, x: Tensor, backend: BackendName, check_finite: bool = True
+) -> Tensor:
     """One for each problem of `x`, which is (..., n, d), in a flat tensor."""
     if isinstance(bandwidth, str):
         metric = None if preconditioner is None else preconditioner.detach()
-        return _ops.median_bandwidth(as_batch(x.detach()), metric, MEDIAN_POINTS, backend)
+        return _ops.median_bandwidth(as_batch(x.detach()), metric, MEDIAN_POINTS, backend, check_finite)
     if isinstance(bandwidth, float):
         return torch.full((x.shape[:-2].numel(),), bandwidth, dtype=torch.float64, device="cpu")
     batch, sizes = x.shape[:-2] or (1,), bandwidth.shape

@@ -25,6 +25,7 @@ class Reference(NamedTuple):
     backend: BackendName
     whole_mean: Tensor | None = None  # (1, d), where `x` is only some of the rows
     wide: bool = False  # whether to work in float64 whatever `dtype` is
+    check_finite: bool = True
 
     @property
     def precision(self) -> torch.dtype:
@@ -122,7 +123,7 @@ class Kernel:
     def _bandwidths(self, reference: Reference) -> Tensor:
         """One for each problem, in a flat tensor."""
         x = reference.x.to(reference.dtype) if isinstance(self.bandwidth, str) else reference.x
-        return bandwidths_for(self.bandwidth, self.preconditioner, x, reference.backend)
+        return bandwidths_for(self.bandwidth, self.preconditioner, x, reference.backend, reference.check_finite)
 
     def _resolved(self, reference: Reference) -> "Kernel":
         if not isinstance(self.bandwidth, str):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from stein_ext._util.inputs import as_count, check_generator
 from stein_ext._util.random import normal
+from stein_ext._util.spacing import lower_median
 
 # Coordinates whose scales are within this factor of the typical one count alike.
 _COMPARABLE = 3.0
@@ -30,7 +31,7 @@ class Units(NamedTuple):
         size = scores.double().square().mean(-2, keepdim=True).sqrt()
         spread = torch.where(spread > 0, spread, torch.where(size > 0, 1 / size, 1.0))
         size = size.maximum(1 / spread)
-        width = size.median(-1, keepdim=True).values / size
+        width = lower_median(size, -1)[..., None] / size
         balance = torch.where(width.maximum(1 / width) > _COMPARABLE, width, 1.0)
         return cls(*(value.to(x.dtype) for value in (points.mean(-2, keepdim=True), spread, size, balance)))
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from stein_ext._util import random as _random
 from stein_ext._util.progress import Progress
+from stein_ext._util.spacing import lower_median
 from stein_ext.learned.critics import MLPCritic, Units
 from stein_ext.learned.operators import Trace, operator_and_field
 
@@ -55,7 +56,7 @@ def train(
     if not parameters:
         raise ValueError("critic has no parameters to train; stein_identity_test takes a fixed one")
     optimiser = torch.optim.Adam(parameters, recipe.learning_rate, maximize=True, foreach=True)
-    unit = units.score.median(-1).values  # dividing by it keeps Adam's epsilon negligible at any scale
+    unit = lower_median(units.score, -1)  # dividing by it keeps Adam's epsilon negligible at any scale
     weights = (units.balance * unit[..., None]).reciprocal()
     state = [*critic.parameters(), *critic.buffers()]
     best_state, best = [tensor.detach().clone() for tensor in state], x.new_full(x.shape[:-2], -torch.inf).double()

@@ -1,16 +1,30 @@
 """What is particular to the CUDA kernels, on the emulator and on a GPU."""
 
+import functools
 import re
+from types import SimpleNamespace
 
 import emulator
 import oracle
 import pytest
 import torch
-from cases import assert_forms, assert_score, every_layout, make_kernel, random_rbm
+from cases import (
+    HARD_CASES,
+    assert_forms,
+    assert_gradients,
+    assert_score,
+    assert_witness,
+    every_kernel,
+    every_layout,
+    make_kernel,
+    random_rbm,
+)
 
 import stein_ext as se
 from stein_ext import _backends
-from stein_ext._backends import self_check
+from stein_ext._backends import compact, launcher, self_check
+from stein_ext._backends.self_check import Family, find_fault
+from stein_ext._ops import matrices
 
 emulated = pytest.mark.emulated
 
@@ -21,6 +35,7 @@ emulated = pytest.mark.emulated
 @pytest.mark.parametrize("d", [3, 37])
 @every_layout
 def test_either_thread_order_and_any_shared_memory(target, monkeypatch, dtype, order, shared_kb, d, name, metric):
+    monkeypatch.setattr(compact.GpuCompact, "_MOST_PAIRS", 0)
     monkeypatch.setenv("EMULATOR_REVERSED", order)
     monkeypatch.setenv("EMULATOR_SHARED_KB", shared_kb)
     (x, s), kernel = oracle.sample(140, d, dtype), make_kernel(name, metric, d)
@@ -38,33 +53,127 @@ def test_the_other_kernels_in_descending_order(target, monkeypatch, dtype):
     oracle.assert_dense(target(se.stein_matvec, x, s, s, kernel), u @ s.double(), u.abs() @ s.double().abs())
     assert_forms(target, "counts", kernel, x, s, 3)
     assert_score(target, random_rbm(70, 70, dtype=dtype, scale=0.1), torch.randn(70, 70, dtype=dtype))
+    for kernel in "small gradient", "small witness", "whole gradient":
+        assert self_check.find_fault(emulator.kernels(), CPU, Family(kernel, dtype, d=131)) == ""
 
 
+@pytest.fixture(params=[("0", "1"), ("0", "-1"), ("1", "0")], ids=["ampere-up", "ampere-down", "hopper"])
+def worst_hardware(request, monkeypatch):
+    """Either kind of tensor core, with half of the promised tolerance."""
+    monkeypatch.setenv("EMULATOR_HOPPER", request.param[0])
+    monkeypatch.setenv("EMULATOR_ERRORS", request.param[1])
+    monkeypatch.setitem(oracle.TOLERANCE, torch.float32, 5e-6)
+    monkeypatch.setattr(compact.GpuCompact, "_MOST_PAIRS", 0)
+
+
+@emulated
+@pytest.mark.parametrize("d", [1, 10, 26, 64])
+@every_kernel
+def test_copies_near_the_trust_threshold_keep_a_margin_of_two(target, worst_hardware, name, d):
+    """Copies share one rounding error, and coordinates of one size share the truncation's too."""
+    kernel, norms = oracle.KERNELS[name](1.0), torch.logspace(-0.5, 1, 12)
+    directions = torch.nn.functional.normalize(1 + 0.3 * torch.rand(12, 1, d), dim=-1)
+    x = torch.cat([torch.zeros(12, 25, d), (directions * norms.sqrt()[:, None, None]).expand(-1, 15, -1)], 1)
+    got = target(se.ksd_squared, x, torch.zeros_like(x), kernel, weights=(torch.arange(40) >= 25).double())
+    assert (got / oracle.gram(kernel, x[0, :1], x[0, :1])[0, 0] - 1).abs().max() <= oracle.TOLERANCE[torch.float32]
+
+
+@emulated
+@pytest.mark.parametrize("case", ["modes_3", "burn_in", "repeated"])
+@pytest.mark.parametrize(
+    "kernel", [se.RBF(4.0), se.IMQ(4.0), se.Matern52(6.0), se.IMQ(9.0, beta=-4.0), se.IMQ(99.0, beta=-1000.0)], ids=repr
+)
+def test_values_gradients_and_the_witness_keep_a_margin_of_two(target, worst_hardware, kernel, case):
+    x, s = (value.float() for value in HARD_CASES[case](*oracle.sample(48, 5)))
+    oracle.assert_statistics(target, kernel, x, s)
+    assert_witness(target, kernel, x, s, x)
+    assert_gradients(
+        lambda x, s: target(se.ksd_squared, x, s, kernel, statistic="v"),
+        lambda x, s: oracle.radial_gram(kernel, x, s).mean(),
+        x,
+        s,
+    )
+
+
+CPU = torch.device("cpu")
 MUTATIONS = {
-    "barrier": ("cuda/pipeline.cuh", "    team_barrier(", "    if (false) team_barrier("),
-    "copy_wait": ("cuda/pipeline.cuh", "wait_for_copies<1>", "wait_for_copies<2>"),
-    "fragment_index": ("cuda/fragments.cuh", "sources.part[2 * half + 1]", "sources.part[half + 1]"),
+    "barrier": ("row sums", "row_sums.cu", "cuda/pipeline.cuh", "    team_barrier(", "    if (false) team_barrier("),
+    "copy_wait": ("row sums", "row_sums.cu", "cuda/pipeline.cuh", "wait_for_copies<1>", "wait_for_copies<2>"),
+    "fragment": ("row sums", "row_sums.cu", "cuda/fragments.cuh", "part[2 * half + 1]", "part[half + 1]"),
+    "transpose": ("small witness", "compact.cu", "cuda/compact.cu", "tile > owner_tile", "tile < owner_tile"),
 }
 
 
 @pytest.mark.parametrize("mutation", MUTATIONS)
 def test_a_broken_kernel_is_caught(emulate, mutation):
     emulate()
-    assert self_check.find_fault(emulator.kernels(), torch.device("cpu")) == ""
-    broken = emulator.mutant(mutation, "row_sums.cu", *MUTATIONS[mutation])
-    assert re.search("row sums .* differed|never awaited", self_check.find_fault(broken, torch.device("cpu")))
+    kernel, *change = MUTATIONS[mutation]
+    fault = self_check.find_fault(emulator.mutant(mutation, *change), CPU, Family(kernel))
+    assert re.search(f"{kernel} .*(differed|never awaited)", fault)
 
 
-def test_after_a_failed_self_check_auto_warns_and_native_raises(monkeypatch):
+@pytest.mark.parametrize("kernel", self_check.KERNELS)
+def test_sound_kernels_pass_the_self_check(emulate, kernel):
+    emulate()
+    for family in [*list(self_check.families_of(kernel))[::13], Family(kernel, d=131)]:
+        assert self_check.find_fault(emulator.kernels(), CPU, family) == ""
+
+
+@pytest.fixture
+def test_card(monkeypatch):
+    """A GPU's backend over the CPU's kernels, whose self-checks give the listed outcomes and then pass."""
+    kernels, checked, outcomes = _backends._native(CPU), [], {}
+
+    def find_fault(native, device, family):
+        checked.append(family)
+        return outcomes.pop(family.kernel, lambda: "")()
+
     monkeypatch.setattr(_backends.loader, "why_no_cuda", lambda: "")
     monkeypatch.setattr(_backends, "describe_gpu", lambda _: "a test card (sm_50)")
-    monkeypatch.setattr(self_check, "find_fault", lambda *_: "the row sums differed")
-    monkeypatch.setattr(_backends, "_native", lambda _: None)
-    absent = torch.device("cuda", 99)
-    with pytest.warns(se.BackendWarning, match=r"on a test card \(sm_50\), the row sums differed"):
-        assert isinstance(_backends.select("auto", absent), _backends.Twin)
-    with pytest.raises(RuntimeError, match="the row sums differed"):
-        _backends.select("native", absent)
+    monkeypatch.setattr(_backends, "_native", lambda _: kernels)
+    monkeypatch.setattr(_backends, "_warned", set())
+    for name in "_gpu_fault", "_proven":
+        monkeypatch.setattr(_backends, name, functools.cache(getattr(_backends, name).__wrapped__))
+    monkeypatch.setattr(self_check, "find_fault", find_fault)
+    monkeypatch.setattr(matrices, "select", lambda name, _: _backends.select(name, torch.device("cuda", 99)))
+    return checked, outcomes
+
+
+@pytest.mark.parametrize("kernel", ["row sums", "matrix"])
+def test_after_a_failed_self_check_auto_warns_and_native_raises(test_card, kernel):
+    (x, s), (_, outcomes) = oracle.sample(40, 2), test_card
+    outcomes[kernel] = lambda: "the sums differed"
+    with pytest.warns(se.BackendWarning, match=r"on a test card \(sm_50\), the sums differed"):
+        oracle.assert_dense(se.stein_gram(x, s, se.RBF(1.0)), oracle.gram(se.RBF(1.0), x, s))
+    with pytest.raises(RuntimeError, match="the sums differed"):
+        se.stein_gram(x, s, se.RBF(1.0), backend="native")
+
+
+def test_each_family_is_checked_once_before_its_first_use(test_card):
+    checked, _ = test_card
+    for d in 200, 300:
+        se.stein_terms(*oracle.sample(9, d), se.Matern52(1.0, preconditioner=torch.ones(d)))
+    assert checked == [Family(), Family("terms", torch.float64, "matern52", 0.0, True, 131)]
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("no room"), RuntimeError("CUDA error: out of memory")])
+def test_a_lack_of_memory_is_no_fault(test_card, monkeypatch, error):
+    def fail(*_):
+        raise error
+
+    _, outcomes = test_card
+    outcomes["matrix"] = lambda: find_fault(SimpleNamespace(dense=fail), CPU, Family("matrix"))
+    with pytest.raises(type(error)):
+        se.stein_gram(*oracle.sample(9, 2))
+    assert se.stein_gram(*oracle.sample(9, 2), backend="native").shape == (9, 9)
+
+
+def test_a_card_that_is_slow_in_float64_gets_shorter_launches():
+    h100, rtx4090, t4 = (
+        launcher.card_share(SimpleNamespace(major=major, minor=minor, multi_processor_count=count))
+        for major, minor, count in [(9, 0, 132), (8, 9, 128), (7, 5, 40)]
+    )
+    assert h100 == 1 > 10 * rtx4090 > 30 * t4
 
 
 @pytest.mark.gpu

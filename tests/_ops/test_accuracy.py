@@ -5,48 +5,11 @@ import math
 import oracle
 import pytest
 import torch
-from cases import every_kernel
+from cases import HARD_CASES, every_kernel, modes_at, repeated
 
 import stein_ext as se
 
 N = 90
-
-
-def shifted(x, s):
-    return x + 1e4, s
-
-
-def modes_at(distance):
-    def make(x, s):
-        return x + distance * torch.randn(len(x), 1).sign(), s
-
-    return make
-
-
-def burn_in(x, s):
-    scale = torch.ones(len(x), 1)
-    scale[:4] = 300
-    x, s = x * scale, s * scale**2
-    x[1], x[3] = x[0], x[2] + 0.1
-    return x, s
-
-
-def repeated(x, s):
-    rows = torch.randint(12, (len(x),))
-    return x[rows], s[rows]
-
-
-def wide_with_faint_scores(x, s):
-    return x * 300, s / 300
-
-
-def one_enormous_score(x, s):
-    x[5], s[5] = 1e3, 1e12
-    return x, s
-
-
-HARD_CASES = {f"modes_{distance:g}": modes_at(distance) for distance in (3, 10, 100, 1e4)}
-HARD_CASES |= {case.__name__: case for case in (shifted, burn_in, repeated, wide_with_faint_scores, one_enormous_score)}
 
 
 def assert_promise(target, kernel, x, s):

@@ -3,27 +3,30 @@
 import oracle
 import pytest
 import torch
-from cases import every_kernel
+from cases import every_kernel, gradients
 
 import stein_ext as se
-from stein_ext._backends import compact
+from stein_ext._backends import compact, self_check
 
 pytestmark = pytest.mark.native
+
+
+def is_cuda(target):
+    return target.name in ("cuda", "emulator")
 
 
 @pytest.fixture
 def served(monkeypatch, target):
     """The goals that it took on."""
-    if target.name in ("cuda", "emulator"):
-        pytest.skip("the CUDA kernels have no such routine")
-    goals, run = [], compact.Compact.run
+    routine = compact.GpuCompact if is_cuda(target) else compact.CpuCompact
+    goals, run = [], routine.run
 
-    def watched(self, goal, *arguments):
-        result = run(self, goal, *arguments)
-        goals.extend([] if result is None else [goal])
+    def watched(self, task, progress):
+        result = run(self, task, progress)
+        goals.extend([] if result is None or len(task.x[0]) == self_check._POINTS else [task.goal])
         return result
 
-    monkeypatch.setattr(compact.Compact, "run", watched)
+    monkeypatch.setattr(routine, "run", watched)
     return goals
 
 
@@ -56,11 +59,12 @@ def test_one_block(target, served, dtype, name, n, d, statistic):
     assert served == ["value", "gradient", "witness"]
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("name", ["rbf", "imq"])
 def test_many_blocks_and_the_same_bits_at_any_thread_count(target, served, threads, name):
     (x, s), kernel = oracle.sample(801, 9, torch.float32), oracle.KERNELS[name](4.0)
     assert_right(target, kernel, x, s, "u")
-    assert served == ["gradient", "witness"]
+    assert served == ["value"] * is_cuda(target) + ["gradient", "witness"]
     for sample in oracle.sample(2400, 6, torch.float32), oracle.sample(30, 3000, torch.float32):
         both = []
         for count in 1, 5:
@@ -92,11 +96,33 @@ def test_bad_input_and_overflows_get_the_usual_errors(target, served):
             target(function, x, s.index_fill(0, torch.tensor(7), torch.nan), se.RBF(3.0))
     with pytest.raises(se.ResultOverflowError):
         target(se.ksd_squared, x, 1e25 * s, se.RBF(3.0))
-    assert not served
+    assert not served or is_cuda(target)  # whose verdict comes later
+
+
+@pytest.mark.parametrize(("n", "m", "d"), [(20, 1, 3), (45, 75, 40), (17, 33, 9000)])
+def test_a_batch_and_the_witness_elsewhere(target, dtype, n, m, d):
+    (x, s), at = (value.view(2, n, d) for value in oracle.sample(2 * n, d, dtype)), torch.randn(m, d, dtype=dtype)
+    h = torch.tensor([1.0, 3.0], dtype=dtype) * d**0.5
+    for i, (got, expected) in enumerate(
+        zip(
+            *(
+                gradients(lambda x, s, t=t: t(se.ksd, x, s, se.IMQ(h)) @ h, x, s)
+                for t in (target, type(target)("torch", "cpu", "torch"))
+            ),
+            strict=True,
+        )
+    ):
+        oracle.assert_dense(got, expected)
+        kernel = se.IMQ(h[i].item())
+        oracle.assert_dense(
+            target(se.witness, x[i], s[i], kernel, at=at), se.witness(x[i], s[i], kernel, at=at, backend="torch")
+        )
 
 
 @pytest.mark.large
 def test_a_long_call_takes_turns_and_agrees_with_the_tiles(target, served, capsys):
+    if is_cuda(target):
+        pytest.skip("a GPU leaves long calls to the tiles")
     x, s = oracle.sample(5000, 30)
 
     def gradient(**options):

@@ -3,23 +3,11 @@
 import oracle
 import pytest
 import torch
-from cases import every_kernel, every_layout, every_metric, make_kernel
+from cases import assert_gradients, assert_witness, every_kernel, every_layout, every_metric, gradients, make_kernel
 
 import stein_ext as se
 from stein_ext._backends import launcher
 from stein_ext._ops import pullbacks
-
-
-def gradients(function, *values):
-    leaves = [value.detach().clone().requires_grad_() for value in values]
-    return torch.autograd.grad(function(*leaves), leaves)
-
-
-def assert_gradients(ours, theirs, *values):
-    """Where a gradient's terms have random signs, its own size is about 1/√n of theirs."""
-    expected = gradients(theirs, *(value.double() for value in values))
-    for got, wanted in zip(gradients(ours, *values), expected, strict=True):
-        oracle.assert_dense(got, wanted, wanted.abs() * (1 if wanted.ndim else 10))
 
 
 def assert_statistic_gradients(target, kernel, x, s, statistic="u"):
@@ -35,12 +23,6 @@ def assert_statistic_gradients(target, kernel, x, s, statistic="u"):
 
     w = torch.rand(len(x), dtype=x.dtype).index_fill_(0, torch.tensor(1), 0)
     assert_gradients(ours, theirs, x, s, w, torch.tensor(kernel.bandwidth, dtype=x.dtype))
-
-
-def assert_witness(target, kernel, x, s, at):
-    attraction, repulsion = (term.detach() for term in oracle.witness_terms(kernel, x, s, at))
-    size = (attraction.abs() + repulsion.abs()).mean(1)
-    oracle.assert_dense(target(se.witness, x, s, kernel, at=at), (attraction + repulsion).mean(1), size)
 
 
 @every_kernel

@@ -19,7 +19,7 @@
 namespace emulator {
 namespace {
 
-constexpr int kMostThreads = 256, kStackBytes = 256 << 10, kCopyBytes = 16;
+constexpr int kMostThreads = 512, kStackBytes = 256 << 10, kCopyBytes = 16;
 
 struct Meeting {
   int arrived = 0;
@@ -59,6 +59,7 @@ const std::function<void()>* kernel;
 int current, block_threads;
 std::int64_t block;
 char* shared;
+Hardware card;
 
 int setting(const char* name, int otherwise) {
   const char* text = std::getenv(name);
@@ -149,6 +150,7 @@ void run_grid(std::int64_t blocks, int threads, int shared_bytes,
     throw std::runtime_error("emulator: invalid launch");
   }
   const bool reversed = setting("EMULATOR_REVERSED", 0);
+  card = {setting("EMULATOR_HOPPER", 0) != 0, setting("EMULATOR_ERRORS", 0)};
   std::vector<char> memory(shared_bytes);
   kernel = &body, block_threads = threads, shared = memory.data();
   for (std::int64_t i = 0; i < blocks; ++i) {
@@ -159,6 +161,7 @@ void run_grid(std::int64_t blocks, int threads, int shared_bytes,
 }
 
 int shared_memory_limit() { return setting("EMULATOR_SHARED_KB", 227) << 10; }
+const Hardware& hardware() { return card; }
 int thread_index() { return current; }
 std::int64_t block_index() { return block; }
 char* shared_memory() { return shared; }

@@ -14,6 +14,13 @@ void run_grid(std::int64_t blocks, int threads, int shared_bytes,
 // EMULATOR_SHARED_KB, by default an H100's 227.
 int shared_memory_limit();
 
+// As of the running grid's start.
+struct Hardware {
+  bool is_hopper;       // EMULATOR_HOPPER=1, or else the tensor cores of Turing to Ada
+  int error_direction;  // EMULATOR_ERRORS: the special functions err up (1), down (-1) or both ways
+};
+const Hardware& hardware();
+
 int thread_index();
 std::int64_t block_index();
 char* shared_memory();
