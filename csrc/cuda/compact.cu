@@ -315,9 +315,11 @@ void apply_kernel(STEIN_CONSTANT Plan plan) {
       next[kCount + 1][i] = given(job.score, job.n, tile * kSide + e / kSide, e % kSide);
     }
   };
-  load(0);
+  constexpr bool kLoadsAhead = sizeof(T) == 4;  // float64 has no registers for it
+  if (kLoadsAhead) load(0);
   STEIN_KEEP_ROLLED
   for (int tile = 0; tile < plan.source_tiles; ++tile) {
+    if (!kLoadsAhead) load(tile);
     block_barrier();
     STEIN_UNROLL
     for (int e = 0; e < (kCount + 2) * kEach; ++e) {
@@ -328,7 +330,7 @@ void apply_kernel(STEIN_CONSTANT Plan plan) {
           c < kCount ? next[c][e % kEach] : next[c][e % kEach] * scales[c - kCount];
     }
     block_barrier();
-    if (tile + 1 < plan.source_tiles) load(tile + 1);
+    if (kLoadsAhead && tile + 1 < plan.source_tiles) load(tile + 1);
     STEIN_UNROLL
     for (int step = 0; step < kSide / kTeams; ++step) {
       const int source = step * kTeams + thread / kTeamThreads;

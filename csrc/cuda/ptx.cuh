@@ -47,6 +47,13 @@ STEIN_KERNEL_INLINE T load_constant(const T* from) {
   return __ldg(from);
 }
 
+// An address made from an integer could be in any memory, which costs each load a look-up.
+template <class T>
+STEIN_KERNEL_INLINE T* in_global_memory(T* address) {
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
 template <class Fragment>
 STEIN_KERNEL_INLINE Fragment load_fragment(const void* from) {
   const uint4 bits = __ldg(static_cast<const uint4*>(from));

@@ -106,6 +106,15 @@ class Block {
     block_barrier();
   }
 
+  STEIN_KERNEL_INLINE T weight(Index source) const {
+    const Job& job = a_.job;
+    if (source >= job.sources.end || owner_ >= job.owners.end) return 0;
+    if (job.pull.off_diagonal && source == owner_) return 0;
+    if (!job.operand) return 1;
+    const Index row = item_ * a_.problem.sources.n + source;
+    return as<const T>(job.operand)[job.pull.dense ? row * a_.problem.owners.n + owner_ : row];
+  }
+
   STEIN_KERNEL_INLINE void find_coefficients(Index first_source, bool is_wanted) {
     const Problem& problem = a_.problem;
     const int first = warp_ * kOwnSources;
@@ -127,9 +136,8 @@ class Block {
       STEIN_UNROLL
       for (int j = 0; j < kOwnSources; ++j) {
         T coefficients[Pull::kCoefficients];
-        const T weight = pair_weight<T>(problem, a_.job, item_, owner_, first_source + first + j);
         Pull::coefficients(phi, a_.job.pull, scaling_.rest, problem.d, sums[j],
-                           is_wanted ? weight : 0, coefficients, scalars);
+                           is_wanted ? weight(first_source + first + j) : 0, coefficients, scalars);
         STEIN_UNROLL
         for (int c = 0; c < Pull::kCoefficients; ++c) {
           shared_.coefficients[first + j][c][lane_] = coefficients[c];

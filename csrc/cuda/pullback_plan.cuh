@@ -25,16 +25,6 @@ struct PullPlan {
   }
 };
 
-template <class T>
-STEIN_KERNEL_INLINE T pair_weight(const Problem& problem, const Job& job, Index item, Index owner,
-                                  Index source) {
-  if (source >= job.sources.end || owner >= job.owners.end) return 0;
-  if (job.pull.off_diagonal && source == owner) return 0;
-  if (!job.operand) return 1;
-  const Index row = item * problem.sources.n + source;
-  return as<const T>(job.operand)[job.pull.dense ? row * problem.owners.n + owner : row];
-}
-
 // Both add to the copies at the start of job.scratch. The products, in float32 alone, need `bytes`
 // of their own at `memory`, which they only return if that is null.
 Index pull_by_products(const Problem&, const Job&, const PullPlan&, Address memory, const Context&);

@@ -12,6 +12,8 @@ namespace {
 template <class Form>
 constexpr int kWidth = Form::kVectors < 3 ? 8 : 4;
 template <class Form>
+constexpr int kFusedWidth = Form::kVectors < 3 ? 8 : 2;
+template <class Form>
 constexpr int kFusedWarps = Form::kVectors == 1 && !Form::Layout::kPreconditioned ? 12 : 8;
 constexpr int kWideWarps = 4, kTransposingWarps = 8;
 
@@ -20,7 +22,7 @@ constexpr int kStashParts = sizeof(TileOperands<Form>) / sizeof(Fragment);
 
 template <class Form>
 bool is_fused(Index d) {
-  return d <= kWidth<Form> * kColumns;
+  return d <= kFusedWidth<Form> * kColumns;
 }
 
 // A block per tile of sources: their gathered features as B operands, whose k runs over them.
@@ -93,7 +95,7 @@ void fused_kernel(STEIN_CONSTANT ProductArguments<Form> a) {
   const WarpPlace place(block_index(), a.plan.splits, a.plan.groups, kFusedWarps<Form>);
   if (place.group >= a.plan.groups) return;
   const CoefficientTiles<Form> tiles(a, place.item, place.group);
-  ColumnSums<Form, kWidth<Form>>(a, place.item, place.group, place.part, 0)
+  ColumnSums<Form, kFusedWidth<Form>>(a, place.item, place.group, place.part, 0)
       .run([&](int tile, TileOperands<Form>& operands) { return tiles.find(tile, operands); });
 }
 

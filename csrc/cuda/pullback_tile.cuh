@@ -89,7 +89,7 @@ class CoefficientTiles {
     multiply(sources, products);
     find_weights(first_source, weights);
 
-    const SourceTile tile_header = a_.header(item_, tile);
+    const SourceTile tile_header = *in_global_memory(&a_.header(item_, tile));
     const Header &own = header(owners_), &one = header(sources[0]), &two = header(sources[1]);
     bool untrusted = tile_header.unfit + own.unfit + one.unfit + two.unfit > 0;
     const bool is_suspect = a_.trust.suspects(own.norm, fmaxf(one.norm, two.norm));
@@ -99,7 +99,7 @@ class CoefficientTiles {
     with_profile<true, Form::kWithOthers>(a_.problem.profile, a_.problem.beta, [&](auto phi) {
       if (is_suspect) {
         for_each_pair(sources, products, [&](int e, auto... pair) {
-          untrusted |= weights[e] != 0 && Judge::excess(phi, a_.trust, pair...) > 0;
+          untrusted |= (weights[e] != 0) & (Judge::excess(phi, a_.trust, pair...) > 0);
         });
         asm volatile("" ::: "memory");  // reloading the terms is cheaper than spilling to keep them
       }
@@ -125,54 +125,66 @@ class CoefficientTiles {
   STEIN_KERNEL_INLINE int source_of(int e) const { return e / 4 * 8 + lane_ % 4 * 2 + e % 2; }
 
   STEIN_KERNEL_INLINE const Header& header(const char* group) const {
-    return *reinterpret_cast<const Header*>(group + a_.owners.group_bytes - kSlotBytes);
+    return *in_global_memory(reinterpret_cast<const Header*>(group + a_.owners.group_bytes - kSlotBytes));
   }
 
   STEIN_KERNEL_INLINE void multiply(const char* const (&sources)[2], Values* products) const {
-    const int product_bytes = a_.slots.count * kSlotBytes;
-    const auto step = [&](int slot, auto is_split) {
+    // Each product's next slot, of the owners and of both groups of sources.
+    const char* next[Layout::kProducts][3];
+    STEIN_UNROLL
+    for (int e = 0; e < 3 * Layout::kProducts; ++e) {
+      next[e / 3][e % 3] = (e % 3 ? sources[e % 3 - 1] : owners_) +
+                           unsigned(e / 3 * a_.slots.count * kSlotBytes + lane_ * kLaneBytes);
+    }
+    const auto step = [&](auto is_split) {
       STEIN_UNROLL
       for (int f = 0; f < Layout::kProducts; ++f) {
         if (!Form::uses(f)) continue;
-        const auto load = [&](const char* group, int part) {
-          return load_fragment<Fragment>(group + lane_ * kLaneBytes + Index(f) * product_bytes +
-                                         (slot + part) * kSlotBytes);
+        const auto load = [&](int group, int part) {
+          return load_fragment<Fragment>(next[f][group] + part * kSlotBytes);
         };
         auto& sums = reinterpret_cast<float (&)[kColumnTiles][4]>(products[f]);
-        const Fragment own = load(owners_, 0), high[2] = {load(sources[0], 0), load(sources[1], 0)};
+        const Fragment own = load(0, 0), high[2] = {load(1, 0), load(2, 0)};
         if constexpr (is_split.value) {
-          const Fragment low[2] = {load(sources[0], 1), load(sources[1], 1)};
-          add_split_product(own, load(owners_, 1), high, low, sums);
+          const Fragment low[2] = {load(1, 1), load(2, 1)};
+          add_split_product(own, load(0, 1), high, low, sums);
         } else {
           add_product<float>(own, high, sums);
         }
+        STEIN_UNROLL
+        for (int group = 0; group < 3; ++group) next[f][group] += (1 + is_split.value) * kSlotBytes;
       }
     };
     int slot = 0;
     STEIN_KEEP_ROLLED
-    for (; slot < a_.slots.split; slot += 2) step(slot, std::true_type{});
+    for (; slot < a_.slots.split; slot += 2) step(std::true_type{});
     STEIN_KEEP_ROLLED
-    for (; slot < a_.slots.count; ++slot) step(slot, std::false_type{});
+    for (; slot < a_.slots.count; ++slot) step(std::false_type{});
   }
 
   STEIN_KERNEL_INLINE void find_weights(Index first_source, Values& weights) const {
     const Job& job = a_.job;
     const Index first_owner = job.owners.begin + group_ * kGroup, lead = first_owner - first_source;
-    const bool is_plain = !job.pull.dense && first_source + kWarpSources <= job.sources.end &&
-                          first_owner + kGroup <= job.owners.end &&
-                          !(job.pull.off_diagonal && lead >= 0 && lead < kWarpSources);
+    const int owners = int(lesser<Index>(job.owners.end - first_owner, kGroup));
+    const int sources = int(lesser<Index>(job.sources.end - first_source, kWarpSources));
+    const bool has_diagonal = job.pull.off_diagonal && lead >= 0 && lead < kWarpSources;
     STEIN_UNROLL
     for (int e = 0; e < kTileEntries; ++e) weights[e] = 1;
-    if (!is_plain) {
+    if (job.operand) {
+      const Index line = job.pull.dense ? a_.problem.owners.n : 1;
+      const float* given = as<const float>(job.operand) + (item_ * a_.problem.sources.n + first_source) * line;
       STEIN_UNROLL
       for (int e = 0; e < kTileEntries; ++e) {
-        const Index owner = first_owner + lane_ / 4 + 8 * row_of(e);
-        weights[e] = pair_weight<float>(a_.problem, job, item_, owner, first_source + source_of(e));
+        const Index owner = first_owner + lesser(lane_ / 4 + 8 * row_of(e), owners - 1);
+        weights[e] = load_constant(given + lesser(source_of(e), sources - 1) * line + (job.pull.dense ? owner : 0));
       }
-    } else if (job.operand) {
-      const float* given = as<const float>(job.operand) + item_ * a_.problem.sources.n;
-      STEIN_UNROLL
-      for (int e = 0; e < kTileEntries; ++e) weights[e] = given[first_source + source_of(e)];
+    }
+    if (owners == kGroup && sources == kWarpSources && !has_diagonal) return;
+    const int skipped = has_diagonal ? int(lead) : kWarpSources;
+    STEIN_UNROLL
+    for (int e = 0; e < kTileEntries; ++e) {
+      const int owner = lane_ / 4 + 8 * row_of(e), source = source_of(e);
+      if ((owner >= owners) | (source >= sources) | (source - owner == skipped)) weights[e] = 0;
     }
   }
 
@@ -293,11 +305,12 @@ class ColumnSums {
     STEIN_UNROLL
     for (int e = 0; e < 2 * Form::kTotals; ++e)
       totals_[e % 2][e / 2] += operands.totals[e % 2][e / 2];
-    // In twos, so that each chain of dependent mma has another beside it.
+    // In twos where the registers allow, so that each chain of dependent mma has others beside it.
+    constexpr int kAtOnce = Form::kCoefficients > 2 ? 1 : 2;
     STEIN_UNROLL
-    for (int j = 0; j < kWidth; j += 2) {
-      if (j + 1 < count_) {
-        multiply<2>(j, columns, operands);
+    for (int j = 0; j < kWidth; j += kAtOnce) {
+      if (j + kAtOnce <= count_) {
+        multiply<kAtOnce>(j, columns, operands);
       } else if (j < count_) {
         multiply<1>(j, columns, operands);
       }
@@ -334,7 +347,8 @@ class ColumnSums {
 
   STEIN_KERNEL_INLINE void flush() {
     const Problem& problem = a_.problem;
-    const int lane = thread_index() % kWarp;
+    // Through a shuffle, or the compiler would keep every address below in a register throughout.
+    const int lane = shuffle_xor(thread_index() % kWarp, 0);
     const Index owners = a_.job.owners.end - a_.job.owners.begin, d = problem.d;
     const float* centre = as<const float>(problem.centre) + item_ * d;
     const double inverse_length = 1 / length_of(problem, item_);

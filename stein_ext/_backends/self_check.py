@@ -16,8 +16,8 @@ from stein_ext._util.metric import factorise
 from stein_ext._util.progress import Progress
 
 _POINTS, _HIDDEN = 70, 5  # ragged, as the depths are
-# The most columns that each stands for: a stage per tile, a stage per product, and what no warp's registers hold.
-_DEPTHS = {3: 8, 29: 32, 53: 64, 131: 2**62}
+# The most columns that each stands for: sums that every kernel keeps in registers, that most do, and that none does.
+_DEPTHS = {3: 16, 53: 64, 131: 2**62}
 _QUIET = Progress("", False)
 
 
@@ -29,7 +29,7 @@ class Family(NamedTuple):
     profile: str = "rbf"
     beta: float = 0.0
     is_preconditioned: bool = False
-    d: int = 29
+    d: int = 53
 
     @classmethod
     def of(cls, kernel: str, x: Tensor, profile: str = "rbf", beta: float = 0.0, metric: Any = None) -> "Family":

@@ -41,7 +41,7 @@ def _each(factor: Tensor | None, axis: int, dimensions: int = 3) -> Tensor | Non
 class Pairs:
     """Points `x`, their `scores` and a kernel, with whatever it leaves open taken from `x`.
 
-    `x` is (n, d). For `discrepancy` alone, it may be (..., n, d).
+    `x` is (n, d). For `discrepancy`, and a built-in kernel's `witness` at `x`, it may be (..., n, d).
     """
 
     def __init__(
@@ -167,7 +167,7 @@ class Pairs:
         """In the units of x."""
         if self._is_plain:
             engine, rows, *_ = self._parts[0]
-            return engine.witness(rows.x if at is None else at[None], None)[0]
+            return engine.witness(rows.x, None).view(self.x.shape) if at is None else engine.witness(at[None], None)[0]
 
         def field(part: Part, places: View) -> Tensor:
             values = _times(part.engine.witness(places.x, part.rows.factor), _each(places.factor, 1), part.gain)

@@ -9,10 +9,12 @@ from torch import Tensor
 _Result = TypeVar("_Result")
 
 
-def with_autograd(function: Callable[[Tensor], _Result], x: Tensor) -> _Result:
+def with_autograd(function: Callable[..., _Result], *points: Tensor) -> _Result:
     """Calls a function that differentiates with torch.func, which inference mode would defeat."""
-    if torch.compiler.is_compiling() or not (torch.is_inference_mode_enabled() or x.is_inference()):
-        return function(x)
+    if torch.compiler.is_compiling() or not (
+        torch.is_inference_mode_enabled() or any(x.is_inference() for x in points)
+    ):
+        return function(*points)
     keep_graph = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(keep_graph):
-        return function(x.clone())
+        return function(*(x.clone() for x in points))

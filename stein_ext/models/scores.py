@@ -1,6 +1,6 @@
 """The forms in which a model's score may be given."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -13,11 +13,11 @@ from stein_ext._util.warn import warn
 from stein_ext.models.rbm import GaussBernRBM
 
 
-def score_from_log_prob(fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+def score_from_log_prob(fn: Callable[[Any], Tensor]) -> Callable[[Any], Any]:
     """Make a score function from an unnormalised log density, by autograd.
 
     `fn` maps `(n, d)` points to `(n,)` log densities, or to `(n, d)` for independent coordinates.
-    Negate an energy.
+    Negate an energy. For `svgd`, it may also map a dict of `(n, ...)` tensors to `(n,)`.
 
     >>> score_from_log_prob(lambda x: -0.5 * x.square().sum(-1))(torch.tensor([[1.0, -2.0]]))
     tensor([[-1.,  2.]])
@@ -25,19 +25,26 @@ def score_from_log_prob(fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Te
     if not callable(fn):
         raise TypeError(f"fn must be a callable log density, not {type(fn).__name__}")
 
-    def total(x: Tensor) -> Tensor:
-        log_prob = fn(x)
+    def total(given: Any) -> Tensor:
+        log_prob, x = fn(given), next(iter(given.values())) if isinstance(given, dict) else given
+        shapes = [x.shape[:1], (len(x), 1)] if isinstance(given, dict) else [x.shape[:-1], (*x.shape[:-1], 1), x.shape]
         if not isinstance(log_prob, Tensor) or not log_prob.requires_grad:
             raise ValueError("the log density must be a tensor computed from x by differentiable torch operations")
         # A single number might be a mean over the points, whose gradient is not the score.
-        if log_prob.shape not in (x.shape[:-1], (*x.shape[:-1], 1), x.shape) or log_prob.ndim == 0:
+        if log_prob.shape not in shapes or log_prob.ndim == 0:
             raise ValueError(
                 f"the log density must give one value per point, but has shape {tuple(log_prob.shape)} "
                 f"for x of shape {tuple(x.shape)}"
             )
         return log_prob.sum()
 
-    return lambda x: _gradient(total, as_real_tensor(x, "x"))
+    def score(x: Any) -> Any:
+        if not isinstance(x, Mapping):
+            return _gradient(total, as_real_tensor(x, "x"))
+        names, parts = list(x), [as_real_tensor(value, f"x[{name!r}]") for name, value in x.items()]
+        return with_autograd(lambda *values: torch.func.grad(total)(dict(zip(names, values, strict=True))), *parts)
+
+    return score
 
 
 def _gradient(total: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

@@ -124,7 +124,7 @@ def import_pyro():
     return pytest.importorskip("pyro")
 
 
-def pyro_steps(svgd_class, dtype):
+def pyro_steps(svgd_class, dtype, kernel, count, *mode):
     pyro = import_pyro()
 
     def model(observed):
@@ -135,19 +135,38 @@ def pyro_steps(svgd_class, dtype):
 
     pyro.clear_param_store()
     pyro.set_rng_seed(0)
-    kernel, optimiser = pyro.infer.RBFSteinKernel(1.5), pyro.optim.SGD({"lr": 1e-3})
-    svgd = svgd_class(model, kernel, optimiser, 40, 0, "multivariate")
+    svgd = svgd_class(model, kernel, pyro.optim.SGD({"lr": 1e-3}), count, 0, *mode)
     sizes = [svgd.step(torch.tensor([1.0, -2.0], dtype=dtype)) for _ in range(4)]
     return svgd.get_named_particles(), sizes, pyro.param("shift")
 
 
-def test_pyro(dtype):
-    theirs = import_pyro().infer.SVGD
-    assert_same_signature(se.compat.pyro.SVGD, theirs)
-    tolerance = 1e-4 if dtype == torch.float32 else 1e-10
-    torch.testing.assert_close(
-        pyro_steps(se.compat.pyro.SVGD, dtype), pyro_steps(theirs, dtype), rtol=tolerance, atol=0
-    )
+@pytest.mark.parametrize("count", [2, 21, 40, 601])
+@pytest.mark.parametrize("mode", [(), ("multivariate",)], ids=["default", "multivariate"])
+@pytest.mark.parametrize("name", ["rbf", "imq", "steep imq", "own"])
+def test_pyro(dtype, name, mode, count):
+    infer = import_pyro().infer
+
+    class Wider(infer.RBFSteinKernel):
+        def _bandwidth(self, squares):
+            return 3 * super()._bandwidth(squares)
+
+    kernels = {"rbf": infer.RBFSteinKernel(1.5), "imq": infer.IMQSteinKernel(), "own": Wider()}
+    kernel = kernels.get(name, infer.IMQSteinKernel(1.3, -5.0, 2.0))
+    assert_same_signature(se.compat.pyro.SVGD, infer.SVGD)
+    ours, theirs = (pyro_steps(each, dtype, kernel, count, *mode) for each in (se.compat.pyro.SVGD, infer.SVGD))
+    torch.testing.assert_close(ours, theirs, rtol=1e-4 if dtype == torch.float32 else 1e-10, atol=0)
+
+
+@pytest.mark.parametrize("n", [10, 200])
+def test_pyro_names_what_makes_its_own_steps_nan(n):
+    import_pyro()
+    x, direction = torch.randn(n, 300), se.compat.pyro.direction
+    with pytest.raises(se.ResultOverflowError, match="pass alpha=1"):
+        direction(x, -x, None, "auto", "multivariate", (0.5, -0.5))
+    with pytest.raises(ValueError, match="share their coordinate 4"):
+        direction(x.index_fill(1, torch.tensor(4), 1), -x, None, "auto", "univariate")
+    with pytest.raises(ValueError, match="gradient of the model's log density must be finite"):
+        direction(x, x / 0, None, "auto")
 
 
 @recorded("pyro_*")
@@ -157,11 +176,7 @@ def test_recorded_pyro(target, case):
 
 
 def test_what_is_not_supported_is_refused_by_name():
-    pyro, x = import_pyro(), torch.randn(9, 2)
-    with pytest.raises(ValueError, match="univariate"):
-        se.compat.pyro.SVGD(print, pyro.infer.RBFSteinKernel(), pyro.optim.SGD({"lr": 1}), 9, 0)
-    with pytest.raises(ValueError, match="IMQSteinKernel"):
-        se.compat.pyro.SVGD(print, pyro.infer.IMQSteinKernel(), pyro.optim.SGD({"lr": 1}), 9, 0, "multivariate")
+    x = torch.randn(9, 2)
     with pytest.raises(ValueError, match="cubic"):
         se.compat.ksddescent.ksdd_lbfgs(x, torch.neg, "cubic")
     with pytest.raises(TypeError, match="KGauss or KIMQ"):

@@ -63,6 +63,11 @@ T load_constant(const T* from) {
   return *from;
 }
 
+template <class T>
+T* in_global_memory(T* address) {
+  return address;
+}
+
 template <class Fragment>
 Fragment load_fragment(const void* from) {
   return *static_cast<const Fragment*>(from);

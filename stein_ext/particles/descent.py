@@ -1,4 +1,4 @@
-"""Moving particles towards a model."""
+"""KSD descent."""
 
 import math
 from collections.abc import Callable
@@ -8,45 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stein_ext._util.inputs import BackendName, as_count, as_points, as_positive, check_run_options
+from stein_ext._util.inputs import BackendName, as_count, as_points, check_run_options
 from stein_ext._util.progress import Progress
-from stein_ext.discrepancies import ksd_squared, witness
+from stein_ext.discrepancies import ksd_squared
 from stein_ext.kernels import Kernel, as_kernel
-from stein_ext.models import is_model, scores_at
-
-
-def _start(x0: Any, score: Any) -> Tensor:
-    if not is_model(score):
-        raise TypeError("score must be a callable or a model, not an array: the particles move")
-    return as_points(x0, "x0").detach().clone()
-
-
-def svgd(
-    x0: Any,
-    score: Any,
-    kernel: Kernel | None = None,
-    *,
-    steps: int,
-    step_size: float = 0.1,
-    backend: BackendName = "auto",
-    progress: bool | None = None,
-) -> Tensor:
-    """Stein variational gradient descent: the `(n, d)` particles after `steps` moves along the `witness`.
-
-    The moves follow Adam's rule, so each coordinate travels up to about `step_size` a step. They shrink
-    to zero over the last third. A `"median"` bandwidth is taken afresh at each step.
-    """
-    check_run_options(backend, progress)
-    steps, step_size, x = as_count(steps, "steps", 0), as_positive(step_size, "step_size"), _start(x0, score)
-    optimiser = torch.optim.Adam([x], betas=(0.9, 0.99), eps=1e-16, maximize=True)
-    with Progress("SVGD", progress, steps) as bar:
-        for step in range(steps):
-            scores = scores_at(x.clone(), score, backend).detach()
-            x.grad = witness(x, scores, kernel, backend=backend, progress=False)
-            optimiser.param_groups[0]["lr"] = step_size * min(1, 3 * (steps - step) / steps)
-            optimiser.step()
-            bar.advance(1)
-    return x.detach()
+from stein_ext.models import scores_at
+from stein_ext.particles._swarm import check_is_model
 
 
 def loss_and_gradient(x: Tensor, score: Any, kernel: Kernel, backend: BackendName) -> tuple[float, Tensor]:
@@ -90,7 +57,8 @@ def ksd_descent(
     where rounding allows no further gain.
     """
     check_run_options(backend, progress)
-    steps, x = as_count(steps, "steps", 0), _start(x0, score)
+    check_is_model(score)
+    steps, x = as_count(steps, "steps", 0), as_points(x0, "x0").detach().clone()
     kernel = as_kernel(kernel).resolved(x, backend=backend)
     if steps == 0:
         return x
