@@ -125,9 +125,10 @@ void bind_structs(py::module_& module) {
   {
     using S = Problem;
     bind_struct(module, "Problem", REQUIRED(batch), REQUIRED(d), REQUIRED(is_double),
-                REQUIRED(with_features), OPTIONAL(any_profile), REQUIRED(profile), REQUIRED(beta), REQUIRED(gain),
-                REQUIRED(stretch), REQUIRED(bandwidth), REQUIRED(centre), REQUIRED(metric),
-                REQUIRED(precision), REQUIRED(whitener), REQUIRED(owners), REQUIRED(sources));
+                REQUIRED(with_features), OPTIONAL(any_profile), REQUIRED(profile), REQUIRED(beta),
+                REQUIRED(gain), REQUIRED(stretch), REQUIRED(bandwidth), REQUIRED(centre),
+                REQUIRED(metric), REQUIRED(precision), REQUIRED(whitener), REQUIRED(owners),
+                REQUIRED(sources));
   }
   {
     using S = PullOptions;
@@ -168,7 +169,8 @@ void bind_structs(py::module_& module) {
     bind_struct(module, "CompactJob", REQUIRED(goal), REQUIRED(statistic), REQUIRED(n), REQUIRED(d),
                 REQUIRED(is_double), REQUIRED(profile), REQUIRED(beta), REQUIRED(gain),
                 REQUIRED(length), REQUIRED(upstream), REQUIRED(x), REQUIRED(score), REQUIRED(out),
-                OPTIONAL(scratch), OPTIONAL(batch), OPTIONAL(bandwidths), OPTIONAL(upstreams), OPTIONAL(at), OPTIONAL(m));
+                OPTIONAL(scratch), OPTIONAL(batch), OPTIONAL(bandwidths), OPTIONAL(upstreams),
+                OPTIONAL(at), OPTIONAL(m), OPTIONAL(weights));
   }
   {
     using S = Context;

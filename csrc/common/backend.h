@@ -36,7 +36,8 @@ enum class Consumer {
   // common/pullback.h lists the rows of these two. With features, they take the product form.
   witness,   // operand: as PullOptions says             out: double (batch, d, owners)
   pullback,  // operand: as PullOptions says             out: double (batch, rows, owners)
-  // It uses no features. `sources` are the steps to take, from 1. `out` is the objective, padded with infinities.
+  // It uses no features. `sources` are the steps to take, from 1. `out` is the objective, padded
+  // with infinities.
   thinning  // operand: Index (batch, columns), filled   out: double (batch, stride)
 };
 
@@ -157,7 +158,7 @@ constexpr Index kCompactBlock = 384;
 enum class Goal { value, gradient, witness, distances };
 enum class Statistic { u, v, root };
 
-// An unweighted problem without a preconditioner, from its inputs to its result.
+// A problem without a preconditioner, from its inputs to its result.
 struct CompactJob {
   Goal goal;
   Statistic statistic;
@@ -171,8 +172,11 @@ struct CompactJob {
   double upstream;  // of the gradient
   Address x;        // T (n, d)
   Address score;    // T (n, d)
-  // T, for each goal: (1); (2, n, d), in the points and the scores; (n, d); or the squares of the
-  // distances over j < i, in the order of j.
+  Address at;       // T (m, d): the witness's points, or null for `x`
+  Index m;
+  Address weights;  // on a CPU, double (n) or null. The witness takes them only with `at`
+  // T, for each goal: (1); (2, n, d), in the points and the scores; that of its points; or the
+  // squares of the distances over j < i, in the order of j.
   Address out;
   Address scratch;  // Backend::compact_bytes, kept from one call to the next
 
@@ -181,8 +185,6 @@ struct CompactJob {
   Index batch;
   Address bandwidths;  // double (batch) or null: each multiplies `length`
   Address upstreams;   // T (batch), in place of `upstream`
-  Address at;          // T (batch, m, d): the witness's points, or null for `x`
-  Index m;
 };
 
 // What Backend::compact returns when it has no further step to take.
@@ -203,8 +205,8 @@ struct Backend {
   void (*run)(const Problem&, const Job&, const Context&);
   Index (*rbm_scratch_bytes)(const RbmJob&, const Context&);
   void (*rbm_score)(const RbmJob&, const Context&);
-  void (*distances)(const DistanceJob&, const Context&);      // null on a GPU
-  void (*product)(const ProductJob&, const Context&);         // null on a GPU
+  void (*distances)(const DistanceJob&, const Context&);  // null on a GPU
+  void (*product)(const ProductJob&, const Context&);     // null on a GPU
   Index (*compact_bytes)(const CompactJob&, const Context&);
   // Takes some tens of milliseconds of steps from this one, the first being 0. Returns the next.
   Index (*compact)(const CompactJob&, Index step, const Context&);

@@ -63,7 +63,8 @@ struct Share {
 // Copies point i, and returns its |s|^2. Padding sits at the centre, where it upsets no norm.
 template <class T, bool kPreconditioned>
 STEIN_KERNEL_INLINE double copy_point(const Problem& problem, const Points& points, Index item,
-                                      Index i, ExactPoints<kPreconditioned> exact, Share share = {}) {
+                                      Index i, ExactPoints<kPreconditioned> exact,
+                                      Share share = {}) {
   const Index d = problem.d, row = item * points.n + i;
   const bool real = i < points.n;
   const T* x = real ? as<const T>(points.x) + row * d : as<const T>(problem.centre) + item * d;
@@ -99,7 +100,8 @@ STEIN_KERNEL_INLINE V sum_error(V a, V b, V sum) {
 // Fills the preconditioner's fields of the lanes at `point`. Products of two high halves are
 // exact, so this holds whether or not the compiler fuses them.
 template <class V, class T>
-STEIN_KERNEL_INLINE void precondition(const Problem& problem, const T* centre, double* point, Share share = {}) {
+STEIN_KERNEL_INLINE void precondition(const Problem& problem, const T* centre, double* point,
+                                      Share share = {}) {
   using Exact = ExactPoints<true>;
   const Index d = problem.d;
   const bool dense = problem.metric == Metric::dense;

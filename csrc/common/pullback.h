@@ -1,6 +1,7 @@
 // The derivatives of u in its owner's position and score, summed over the sources. That in the
 // score is the witness. Here both come from differences of the inputs as given, in the working
-// precision: the safe path of common/pullback_forms.h. At unit bandwidth, with m = precision (x - y):
+// precision: the safe path of common/pullback_forms.h. At unit bandwidth, with m = precision (x -
+// y):
 //
 //   du/ds = phi t + slope m
 //   du/dx = radial m + precision [slope (s - t) + 2 curvature m]

@@ -1,18 +1,16 @@
-// The value, the gradient and the witness of a compact sample: one that lies within a few
-// bandwidths of its centre, as it does at the median. All three are then matrix products. At unit
-// bandwidth, with the pairs' coefficients A = phi, B = -2 phi' and R, and the rows P and S,
+// The value, the gradient and the witness of a small or compact sample: one that lies within a few
+// bandwidths of its centre, as it does at the median. All three are then the matrix products of
+// common/pullback_forms.h. A step takes two blocks of points, finds their pairs' coefficients once,
+// and multiplies them by both blocks' rows. Vectors run along d there, so few points in many
+// dimensions keep the lanes and the threads busy.
 //
-//   du/ds = A S - B P + (B 1) p                 which is also the witness
-//   du/dx = (R 1) p - R P + (B 1) s - B S
-//
-// For RBF, A = B = k and R = -(u + 2 k), so k (S - P) and (u + k) P serve. A step takes two blocks
-// of points, finds their pairs' coefficients once, and multiplies them by both blocks' rows.
-// Vectors run along d there, so few points in many dimensions keep the lanes and the threads busy.
+// In a sample that is more spread out, each pair is judged, and may be left to differences.
 #pragma once
 
 #include <chrono>
 
-#include "cpu/compact_rows.h"
+#include "common/pullback_forms.h"
+#include "cpu/compact_differences.h"
 
 namespace stein::STEIN_TARGET {
 
@@ -29,11 +27,12 @@ class CompactStep {
         owners_(block(owner_block)),
         sources_(block(source_block)),
         strips_(ceil_div(owners_.end - owners_.begin, kWidth)),
-        is_first_(is_first) {}
+        is_first_(is_first && !job.at) {}
 
   // for_each(count, task) runs the tasks, on one thread or on all.
   template <class ForEach>
   void run(ForEach for_each) const {
+    if (sources_.begin >= rows_.sources || owners_.end <= rows_.first_result) return;
     const Index chunks = rows_.chunks;
     for_each(strips_ * chunks, [&](Index task, int) {
       const Index strip = strips_ - 1 - task / chunks;  // the tallest first
@@ -45,8 +44,9 @@ class CompactStep {
       add_chunks(strip);
       find_coefficients(strip);
     }
+    for (Index strip = 0; rows_.sample->is_spread && strip < strips_; ++strip) add_untrusted(strip);
     if (!rows_.sums) return;
-    const Index groups = strips_ + (is_diagonal() ? 0 : kCompactBlock / kWidth);
+    const Index groups = strips_ + (is_diagonal() || job_.at ? 0 : kCompactBlock / kWidth);
     const Index pieces = ceil_div(rows_.stride, kTaskColumns);
     for_each(groups * pieces, [&](Index task, int) {
       const Index group = task % groups, column = task / groups * kTaskColumns;
@@ -67,7 +67,19 @@ class CompactStep {
   Index owners_in(Index strip) const { return lesser(kWidth, owners_.end - first_owner(strip)); }
   // A strip meets the sources before it, and its own points both ways round.
   Index sources_of(Index strip) const {
-    return lesser(sources_.end, first_owner(strip) + kWidth) - sources_.begin;
+    if (first_owner(strip) + kWidth <= rows_.first_result) return 0;
+    return lesser(lesser(sources_.end, rows_.sources), first_owner(strip) + kWidth) -
+           sources_.begin;
+  }
+
+  void add_untrusted(Index strip) const {
+    for (Index j = 0; j < sources_of(strip); ++j) {
+      for (std::uint64_t bits = rows_.untrusted[strip * rows_.height + j]; bits; bits &= bits - 1) {
+        const Index owner = first_owner(strip) + __builtin_ctzll(bits), source = sources_.begin + j;
+        if (owner <= source || owner < rows_.first_result) continue;
+        rows_.totals[owner / kWidth] += 2 * add_pair(job_, rows_, owner, source);
+      }
+    }
   }
 
   template <class Visitor>
@@ -83,6 +95,7 @@ class CompactStep {
     const Index stride = rows_.stride, count = owners_in(strip), height = sources_of(strip);
     const Index begin = rows_.d * chunk / rows_.chunks, end = rows_.d * (chunk + 1) / rows_.chunks;
     const Index piece = piece_of(end - begin);
+    if (!height) return;
     alignas(64) T panel[kLongestDepth][V::kSize];
     if (count < V::kSize) std::memset(panel, 0, piece * sizeof(panel[0]));
     for (int f = 0; f < rows_.products; ++f) {
@@ -164,6 +177,8 @@ class CompactStep {
 
   void find_coefficients(Index strip) const {
     if (job_.goal == Goal::distances) return store_distances(strip);
+    std::fill_n(rows_.untrusted + strip * rows_.height, rows_.sample->is_spread ? rows_.height : 0,
+                0);
     with_profile(job_.profile, job_.beta, [&](auto phi) {
       const auto find =
           job_.goal == Goal::value      ? &CompactStep::epilogue<Goal::value, decltype(phi)>
@@ -189,9 +204,37 @@ class CompactStep {
     T* third = rows_.tile(rows_.products == 3 ? 2 : 1, strip) + lane;
     T places[V::kSize];
     for (int e = 0; e < V::kSize; ++e) places[e] = T(e);
-    const V place = V::load(places),
-            real = M::if_greater(V(double(rows_.n - owner)), place, V(1), V(0));
+    const V place = V::load(places), own_weight = V::load(rows_.weights + owner);
     const Index first_source = sources_.begin;
+    const T* weights = rows_.weights + first_source;
+    const bool is_spread = rows_.sample->is_spread, is_plain = !is_spread && !job_.weights;
+    const Trust<T> trust = trust_for<T>(job_.profile, job_.beta, double(rows_.d), false, 1);
+
+    // Zero for the pairs that are left to the differences. Both ways round, it is the same.
+    const auto weight = [&](Index j) -> V {
+      const V both = own_weight * V::splat(weights[j]);
+      if (!is_spread) return both;
+      const V dots[] = {V::load(first + j * kWidth), V(0),
+                        kGoal == Goal::witness ? V(0) : V::load(second + j * kWidth)};
+      const V other = V::splat(norms[first_source + j]);
+      using Form =
+          std::conditional_t<std::is_same_v<Phi, Rbf>, GaussianForm<kGoal == Goal::witness>,
+                             GeneralForm<false, kGoal == Goal::witness>>;
+      using Judge = TileTrust<Form, T>;
+      V excess = Judge::excess(profile, trust, dots, &own_norm, &other);
+      if constexpr (kGoal != Goal::value) {
+        const V r = squared_distance<0>(dots, &own_norm, &other);
+        excess = M::max(excess, V(-2) * M::max(own_norm, other) -
+                                    V(Judge::kMostCancellation * Judge::kMostCancellation) * r);
+      }
+      excess = M::if_greater(both, V(0), excess, V(0));
+      if (!any_positive(excess)) return both;
+      for (int e = 0; e < V::kSize; ++e) {
+        rows_.untrusted[strip * rows_.height + j] |= std::uint64_t(excess.part[0][e] > 0)
+                                                     << (lane + e);
+      }
+      return M::if_greater(excess, V(0), V(0), both);
+    };
 
     // Returns the pairs' u.
     const auto pairs = [&](Index j, V keep) -> V {
@@ -231,13 +274,15 @@ class CompactStep {
     Widened<T, 1> total(0);
     for (Index begin = 0; begin < before; begin += kWidth) {
       V sum(0);
-      for (Index j = begin; j < begin + kWidth; ++j) sum = sum + pairs(j, real);
+      const Index end = lesser(begin + kWidth, before);
+      for (Index j = begin; is_plain && j < end; ++j) sum = sum + pairs(j, own_weight);
+      for (Index j = begin; !is_plain && j < end; ++j) sum = sum + pairs(j, weight(j));
       total = total + widen(V(2) * sum);
     }
     V sum(0);
     for (Index j = before; j < height; ++j) {
       const V gap = M::abs(place - V(double(first_source + j - owner)));
-      sum = sum + pairs(j, M::if_greater(gap, V(0), real, V(0)));
+      sum = sum + pairs(j, M::if_greater(gap, V(0), weight(j), V(0)));
     }
     rows_.totals[first_owner(strip) / kWidth] += sum_of_lanes(total + widen(sum));
   }
@@ -255,7 +300,8 @@ class CompactStep {
   template <int kVectors>
   __attribute__((noinline)) STEIN_FLATTEN void gather_columns(Index first, Index column) const {
     using V = Pack<T, kVectors>;
-    const bool is_owner = first >= owners_.begin;
+    const bool is_owner = first >= owners_.begin,
+               is_source = !job_.at && (!is_owner || is_diagonal());
     const Index own_strip = (first - owners_.begin) / kWidth, stride = rows_.stride;
     // Each sum's terms: a coefficient and a feature.
     constexpr int kGeneral[2][2][2] = {{{0, 1}, {1, 0}}, {{2, 0}, {1, 1}}},
@@ -276,8 +322,7 @@ class CompactStep {
                                     rows_.feature(pair[1], sources_.begin) + column, stride,
                                     sources_of(own_strip), sums);
           }
-          for (Index strip = is_owner ? own_strip + 1 : 0;
-               strip < strips_ && (!is_owner || is_diagonal()); ++strip) {
+          for (Index strip = is_owner ? own_strip + 1 : 0; is_source && strip < strips_; ++strip) {
             add_products<kWidth, 1>(rows_.tile(pair[0], strip) + (i - sources_.begin) * kWidth,
                                     rows_.feature(pair[1], first_owner(strip)) + column, stride,
                                     owners_in(strip), sums);
@@ -326,7 +371,7 @@ Index compact_steps(const CompactJob& job, Index step, Context context) {
       8192;  // steps times d, for each thread between two looks at the clock
   const int threads = context.threads;
   const CompactRows<T> rows(job, threads);
-  if (double(job.n) * double(job.n + 64) * double(job.d + 16) < kLeastSharedWork)
+  if (double(job.n) * double(rows.n + 64) * double(job.d + 16) < kLeastSharedWork)
     context.threads = 1;
   const auto start = std::chrono::steady_clock::now();
   if (step == 0 && !prepare_rows(job, rows, context)) return kDeclined;

@@ -118,7 +118,8 @@ struct Math<Pack<T, N>> {
 
   // x >= 0; 4%, by halving the exponent.
   STEIN_INLINE static V rough_sqrt(const V& x) {
-    return x.with_bits([](auto bits) { return (bits >> 1) + (Bits<T>(128 * kBias - 9) << (kMantissa - 8)); });
+    return x.with_bits(
+        [](auto bits) { return (bits >> 1) + (Bits<T>(128 * kBias - 9) << (kMantissa - 8)); });
   }
 
   // x > 0; 3e-7 / 3e-16.

@@ -1,5 +1,5 @@
-// The witness and the gradients by differences: a strip of owners, one vector at a time, against slabs of sources
-// that stay in L1 for both passes. common/pullback.h has the formulas.
+// The witness and the gradients by differences: a strip of owners, one vector at a time, against
+// slabs of sources that stay in L1 for both passes. common/pullback.h has the formulas.
 #pragma once
 
 #include <algorithm>
@@ -51,7 +51,8 @@ class Rows {
       : n_(task.problem.owners.n),
         lanes_(lesser<Index>(V::kSize, task.owners - vector * V::kSize)),
         amplitude_(amplitude_of(task.problem, task.item)),
-        first_(as<double>(task.job.out) + task.item * rows * n_ + task.first_owner + vector * V::kSize) {}
+        first_(as<double>(task.job.out) + task.item * rows * n_ + task.first_owner +
+               vector * V::kSize) {}
 
   STEIN_INLINE void add(Index row, V sums) const {
     using Wide = Widened<T, 1>;
@@ -81,7 +82,8 @@ class DirectPullback {
     return round_up(values * Index(sizeof(T)), 64);
   }
 
-  DirectPullback(const Task& task, ExactPoints<kPre> owners, ExactPoints<kPre> sources, Address scratch)
+  DirectPullback(const Task& task, ExactPoints<kPre> owners, ExactPoints<kPre> sources,
+                 Address scratch)
       : task_(task),
         exact_owners_(owners),
         exact_sources_(sources),
@@ -97,7 +99,8 @@ class DirectPullback {
     stage<kSlab>(exact_sources_, first_source, sources_);
     for (int i = 0; i * V::kSize < task_.owners; ++i) {
       if (!(vectors >> i & 1)) continue;
-      if (!(staged_ >> i & 1)) stage<V::kSize>(exact_owners_, task_.first_owner + i * V::kSize, owners(i));
+      if (!(staged_ >> i & 1))
+        stage<V::kSize>(exact_owners_, task_.first_owner + i * V::kSize, owners(i));
       if (!(summed_ >> i & 1)) std::fill_n(totals_ + i * Pull::rows(d_), Pull::rows(d_), V(0));
       staged_ |= 1u << i, summed_ |= 1u << i;
       tile(i, first_source, count);
@@ -127,7 +130,8 @@ class DirectPullback {
   }
 
   template <int kCount>
-  __attribute__((noinline)) STEIN_FLATTEN void stage(ExactPoints<kPre> exact, Index first, T* to) const {
+  __attribute__((noinline)) STEIN_FLATTEN void stage(ExactPoints<kPre> exact, Index first,
+                                                     T* to) const {
     using Wide = Pack<double, 1>;
     const double scale = scaling_.exact;
     for (int lane = 0; lane < kCount; lane += Wide::kSize) {

@@ -40,17 +40,20 @@ class ProductPullback {
       if (Form::uses(f)) pair_.multiply(f, first_source, products[f]);
     }
     unsigned untrusted = 0;
-    std::memset(static_cast<void*>(coefficients), 0, task_.owners < Strip<T>::kSize ? sizeof(coefficients) : 0);
+    std::memset(static_cast<void*>(coefficients), 0,
+                task_.owners < Strip<T>::kSize ? sizeof(coefficients) : 0);
     for (int vector = 0; vector * V::kSize < task_.owners; ++vector) {
       V weights[kTileSources];
       load_weights(task_, vector, first_source, count, weights);
-      with_profile<true, Form::kWithOthers>(task_.problem.profile, task_.problem.beta, [&](auto phi) {
-        if (find_coefficients(phi, vector, first_source, products, weights, coefficients)) return;
-        untrusted |= 1u << vector;
-        for (Tile& tile : coefficients) {
-          for (Strip<T>& each : tile) each.part[vector] = Vector<T>{};
-        }
-      });
+      with_profile<true, Form::kWithOthers>(
+          task_.problem.profile, task_.problem.beta, [&](auto phi) {
+            if (find_coefficients(phi, vector, first_source, products, weights, coefficients))
+              return;
+            untrusted |= 1u << vector;
+            for (Tile& tile : coefficients) {
+              for (Strip<T>& each : tile) each.part[vector] = Vector<T>{};
+            }
+          });
     }
     if (untrusted + 1 < 1u << ceil_div(task_.owners, V::kSize)) apply(first_source, coefficients);
     return untrusted;
@@ -59,7 +62,8 @@ class ProductPullback {
   void deposit() const {
     for (int vector = 0; vector * V::kSize < task_.owners; ++vector) {
       const Rows<T> rows(task_, vector, Form::Pull::rows(d_));
-      const T* image = pair_.owners.feature(Layout::kImageTerm, task_.first_owner + vector * V::kSize);
+      const T* image =
+          pair_.owners.feature(Layout::kImageTerm, task_.first_owner + vector * V::kSize);
       for (Index k = 0; k < d_; ++k) {
         V sums[Form::kVectors], vectors[Form::kVectors];
         for (int v = 0; v < Form::kVectors; ++v) sums[v] = part(sums_[v * d_ + k], vector);
@@ -106,7 +110,8 @@ class ProductPullback {
       V worst(0);
       for_each_source([&](int j, const V* dots, const V* source) {
         const V excess = Judge::excess(phi, trust_, dots, owner, source);
-        worst = Math<V>::max(worst, Math<V>::if_greater(Math<V>::abs(weights[j]), V(0), excess, V(0)));
+        worst =
+            Math<V>::max(worst, Math<V>::if_greater(Math<V>::abs(weights[j]), V(0), excess, V(0)));
       });
       if (any_positive(worst)) return false;
     }

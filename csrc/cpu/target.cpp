@@ -76,7 +76,8 @@ void run_task(const Task& task, Address scratch, double* forms) {
     return with_layout(task.problem, [&](auto layout) { terms<T, decltype(layout)>(task); });
   }
   if (is_pullback(task.job)) {
-    return with_form(task.problem, task.job, [&](auto form) { pull_back<T, decltype(form)>(task, scratch); });
+    return with_form(task.problem, task.job,
+                     [&](auto form) { pull_back<T, decltype(form)>(task, scratch); });
   }
   with_tiles<T>(task, [&](const Tiles<T>& tiles) {
     if (consumer == Consumer::row_sums) row_sums(task, tiles);

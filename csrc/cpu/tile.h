@@ -146,10 +146,10 @@ class TileEngine final : public Tiles<T> {
     if (pair_.owners.d <= kShallow && is_whole(first_source) && !is_suspect(first_source)) {
       if (weights) {
         return pair_.owners.d < 6 ? shallow_sum<true, kShallowRows>(first_source, weights)
-                             : shallow_sum<true, kMostShallowRows>(first_source, weights);
+                                  : shallow_sum<true, kMostShallowRows>(first_source, weights);
       }
       return pair_.owners.d < 6 ? shallow_sum<false, kShallowRows>(first_source, nullptr)
-                           : shallow_sum<false, kMostShallowRows>(first_source, nullptr);
+                                : shallow_sum<false, kMostShallowRows>(first_source, nullptr);
     }
     V u[kTileSources], sums[2] = {V(0), V(0)};  // two chains cover the latency of an addition
     compute(first_source, u);
@@ -248,13 +248,14 @@ class TileEngine final : public Tiles<T> {
                                                          Index first_source, V* u) const {
     for (int j = 0; j < kTileSources && first_source + j < task_.sources.end; j += 2) {
       if (!(untrusted >> j & 3)) continue;
-      for_each_direct_pair(task_, pair_.owners, pair_.sources, first_source + j, [&](int lane, auto& sums) {
-        STEIN_UNROLL
-        for (int e = 0; e < 2; ++e) {
-          store_as(reinterpret_cast<T*>(u + j + e) + lane,
-                   direct_value(phi_(sums[e].r), sums[e], pair_.owners.d));
-        }
-      });
+      for_each_direct_pair(task_, pair_.owners, pair_.sources, first_source + j,
+                           [&](int lane, auto& sums) {
+                             STEIN_UNROLL
+                             for (int e = 0; e < 2; ++e) {
+                               store_as(reinterpret_cast<T*>(u + j + e) + lane,
+                                        direct_value(phi_(sums[e].r), sums[e], pair_.owners.d));
+                             }
+                           });
     }
   }
 

@@ -39,7 +39,7 @@ Index rbm_scratch_bytes(const RbmJob&, const Context&) { return 0; }
 const Backend& backend() {
   static const Backend table{"cuda",  workspace_bytes,   prepare,   scratch_bytes,
                              run,     rbm_scratch_bytes, rbm_score, nullptr,
-nullptr, compact_bytes, compact, false};
+                             nullptr, compact_bytes,     compact,   false};
   return table;
 }
 

@@ -136,12 +136,15 @@ void sums_kernel(STEIN_CONSTANT Plan plan) {
     for (int e = 0; e < 2 * Staged::kFields; ++e) {
       const int side = e / Staged::kFields, field = e % Staged::kFields;
       const int count = int(side ? job.n : plan.owners());
-      const T* from = as<const T>(field ? job.score : side || !job.at ? job.x : job.at) +
+      const T* from = as<const T>(field             ? job.score
+                                  : side || !job.at ? job.x
+                                                    : job.at) +
                       item * count * d + lesser(first + k, end - 1);
       T values[kSide / kRowsAtOnce];
       STEIN_UNROLL
       for (int i = 0; i < kSide / kRowsAtOnce; ++i) {
-        const int row = (side ? corner.source : corner.owner) + i * kRowsAtOnce + thread / kDepth<T>;
+        const int row =
+            (side ? corner.source : corner.owner) + i * kRowsAtOnce + thread / kDepth<T>;
         values[i] = load_constant(from + lesser(row, count - 1) * d);
       }
       STEIN_UNROLL
@@ -173,8 +176,10 @@ void sums_kernel(STEIN_CONSTANT Plan plan) {
     add_teams<T>(
         [&](int i, int j, T* shares) {
           const PairSums<T>& sum = sums[i][j];
-          shares[(source + j * kAcross) * kSide + owner + i * kAcross] =
-              which == 0 ? sum.r : which == 1 ? sum.scores : sum.owner_drift;
+          shares[(source + j * kAcross) * kSide + owner + i * kAcross] = which == 0 ? sum.r
+                                                                         : which == 1
+                                                                             ? sum.scores
+                                                                             : sum.owner_drift;
         },
         [&](int e, T total) { out[which * kSquare + e] = total; });
   }
@@ -336,7 +341,8 @@ void apply_kernel(STEIN_CONSTANT Plan plan) {
       const int source = step * kTeams + thread / kTeamThreads;
       const Four<T> slope = staged.at[0][source][owner], value = staged.at[1][source][owner];
       const Four<T> radial = staged.at[kCount - 1][source][owner];
-      const Four<T> y = staged.at[kCount][source][column], t = staged.at[kCount + 1][source][column];
+      const Four<T> y = staged.at[kCount][source][column],
+                    t = staged.at[kCount + 1][source][column];
       STEIN_UNROLL
       for (int e = 0; e < kPatch * kPatch; ++e) {
         const int i = e / kPatch, j = e % kPatch;

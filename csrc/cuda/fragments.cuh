@@ -93,7 +93,8 @@ template <class T, class Fragment>
 STEIN_KERNEL_INLINE void add_product(const Fragment& owners, const Fragment (&sources)[2],
                                      T (&sums)[kColumnTiles][4]) {
   STEIN_UNROLL
-  for (int c = 0; c < kColumnTiles; ++c) Operands<T>::multiply(sums[c], owners, sources[c / 2], c % 2);
+  for (int c = 0; c < kColumnTiles; ++c)
+    Operands<T>::multiply(sums[c], owners, sources[c / 2], c % 2);
 }
 
 // The same for a pair of slots. Tensor cores truncate, which would bias a long sum. So each step

@@ -194,10 +194,11 @@ void launch(void (*kernel)(Arguments), Index blocks, int threads, int shared_byt
             const Context& context, const Arguments& arguments) {
   if (blocks > INT32_MAX) throw std::runtime_error("a CUDA launch has too many blocks");
   check(cudaSetDevice(context.device));
-  // Past what every card grants, always the limit: another thread may be about to launch the same kernel with more.
+  // Past what every card grants, always the limit: another thread may be about to launch the same
+  // kernel with more.
   if (shared_bytes > 48 << 10) {
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             shared_memory_limit(context)));
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               shared_memory_limit(context)));
   }
   kernel<<<unsigned(blocks), threads, shared_bytes, as<CUstream_st>(context.stream)>>>(arguments);
   check(cudaGetLastError());

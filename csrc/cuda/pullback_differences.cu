@@ -1,4 +1,5 @@
-// The witness and the gradients by differences, on multiply-add tiles. common/pullback.h has the formulas.
+// The witness and the gradients by differences, on multiply-add tiles. common/pullback.h has the
+// formulas.
 //
 // A block has one owner per lane, and takes 32 sources at a time. In the first pass its warps share
 // out the sources, and leave each pair's coefficients in shared memory. In the second they share
@@ -229,7 +230,8 @@ void pull_by_differences(const Problem& problem, const Job& job, const PullPlan&
       const auto copies = [&](Side side) {
         return with_layout(problem, [&](auto layout) {
           const Workspace<T, decltype(layout)> workspace(problem, side);
-          return ExactCopies<Pull::kPreconditioned>{workspace.base, workspace.item_bytes, problem.d};
+          return ExactCopies<Pull::kPreconditioned>{workspace.base, workspace.item_bytes,
+                                                    problem.d};
         });
       };
       const Arguments<T, Pull> arguments{

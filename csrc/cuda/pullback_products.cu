@@ -12,9 +12,12 @@ namespace {
 template <class Form>
 constexpr int kWidth = Form::kVectors < 3 ? 8 : 4;
 template <class Form>
-constexpr int kFusedWidth = Form::kVectors < 3 ? 8 : 2;
+constexpr bool kCanFuse = Form::kVectors < 3;
 template <class Form>
 constexpr int kFusedWarps = Form::kVectors == 1 && !Form::Layout::kPreconditioned ? 12 : 8;
+template <class Form>
+using FusedSums = ColumnSums<Form, kWidth<Form>, Form::kVectors == 2 ? Form::kCoefficients / 2 : 0,
+                             kFusedWarps<Form> * kWarp>;
 constexpr int kWideWarps = 4, kTransposingWarps = 8;
 
 template <class Form>
@@ -22,7 +25,7 @@ constexpr int kStashParts = sizeof(TileOperands<Form>) / sizeof(Fragment);
 
 template <class Form>
 bool is_fused(Index d) {
-  return d <= kFusedWidth<Form> * kColumns;
+  return kCanFuse<Form> && d <= kWidth<Form> * kColumns;
 }
 
 // A block per tile of sources: their gathered features as B operands, whose k runs over them.
@@ -95,7 +98,7 @@ void fused_kernel(STEIN_CONSTANT ProductArguments<Form> a) {
   const WarpPlace place(block_index(), a.plan.splits, a.plan.groups, kFusedWarps<Form>);
   if (place.group >= a.plan.groups) return;
   const CoefficientTiles<Form> tiles(a, place.item, place.group);
-  ColumnSums<Form, kFusedWidth<Form>>(a, place.item, place.group, place.part, 0)
+  FusedSums<Form>(a, place.item, place.group, place.part, 0)
       .run([&](int tile, TileOperands<Form>& operands) { return tiles.find(tile, operands); });
 }
 
@@ -172,12 +175,13 @@ Index run_form(const Problem& problem, const Job& job, const PullPlan& plan, Add
   launch(transpose_kernel<Form>, tiles, kTransposingWarps * kWarp,
          2 * kTransposingWarps * kWarp * sizeof(float), context, arguments);
   const Index blocks = problem.batch * plan.splits * blocks_of<Form>(plan.groups, d);
-  if (is_fused<Form>(d)) {
-    launch(fused_kernel<Form>, blocks, kFusedWarps<Form> * kWarp, 0, context, arguments);
-  } else {
+  if (!is_fused<Form>(d)) {
     launch(stash_kernel<Form>, tiles * ceil_div(plan.groups, kWideWarps), kWideWarps * kWarp, 0,
            context, arguments);
     launch(apply_kernel<Form>, blocks, kWideWarps * kWarp, 0, context, arguments);
+  } else if constexpr (kCanFuse<Form>) {
+    launch(fused_kernel<Form>, blocks, kFusedWarps<Form> * kWarp, FusedSums<Form>::kSharedBytes,
+           context, arguments);
   }
   return 0;
 }

@@ -125,7 +125,8 @@ class CoefficientTiles {
   STEIN_KERNEL_INLINE int source_of(int e) const { return e / 4 * 8 + lane_ % 4 * 2 + e % 2; }
 
   STEIN_KERNEL_INLINE const Header& header(const char* group) const {
-    return *in_global_memory(reinterpret_cast<const Header*>(group + a_.owners.group_bytes - kSlotBytes));
+    return *in_global_memory(
+        reinterpret_cast<const Header*>(group + a_.owners.group_bytes - kSlotBytes));
   }
 
   STEIN_KERNEL_INLINE void multiply(const char* const (&sources)[2], Values* products) const {
@@ -172,11 +173,13 @@ class CoefficientTiles {
     for (int e = 0; e < kTileEntries; ++e) weights[e] = 1;
     if (job.operand) {
       const Index line = job.pull.dense ? a_.problem.owners.n : 1;
-      const float* given = as<const float>(job.operand) + (item_ * a_.problem.sources.n + first_source) * line;
+      const float* given =
+          as<const float>(job.operand) + (item_ * a_.problem.sources.n + first_source) * line;
       STEIN_UNROLL
       for (int e = 0; e < kTileEntries; ++e) {
         const Index owner = first_owner + lesser(lane_ / 4 + 8 * row_of(e), owners - 1);
-        weights[e] = load_constant(given + lesser(source_of(e), sources - 1) * line + (job.pull.dense ? owner : 0));
+        weights[e] = load_constant(given + lesser(source_of(e), sources - 1) * line +
+                                   (job.pull.dense ? owner : 0));
       }
     }
     if (owners == kGroup && sources == kWarpSources && !has_diagonal) return;
@@ -265,10 +268,17 @@ class CoefficientTiles {
   const char* owners_;
 };
 
-// One group's sums, for kWidth tiles of columns.
-template <class Form, int kWidth>
+// One group's sums, for kWidth tiles of columns. To free registers, each of a block's kThreads
+// keeps its first kShared vectors in shared memory.
+template <class Form, int kWidth, int kShared = 0, int kThreads = 0>
 class ColumnSums {
+  struct alignas(16) Entries {
+    float value[4];
+  };
+
  public:
+  static constexpr int kSharedBytes = kShared * kWidth * kThreads * sizeof(Entries);
+
   STEIN_KERNEL_INLINE ColumnSums(const ProductArguments<Form>& arguments, Index item, Index group,
                                  Index split, Index first_column_tile)
       : a_(arguments),
@@ -286,7 +296,7 @@ class ColumnSums {
     STEIN_KEEP_ROLLED
     for (int begin = int(tiles.begin); begin < int(tiles.end); begin += kFlushTiles) {
       STEIN_UNROLL
-      for (int e = 0; e < kWidth * Form::kVectors * 4; ++e) (&sums_[0][0][0])[e] = 0;
+      for (int e = 0; e < kWidth * Form::kVectors; ++e) sums(e % kWidth, e / kWidth) = {};
       STEIN_UNROLL
       for (int e = 0; e < 2 * Form::kTotals; ++e) totals_[e % 2][e / 2] = 0;
       const int end = lesser(begin + kFlushTiles, int(tiles.end));
@@ -300,6 +310,12 @@ class ColumnSums {
   }
 
  private:
+  STEIN_KERNEL_INLINE Entries& sums(int column_tile, int vector) {
+    if (vector >= kShared) return sums_[column_tile][vector];
+    return reinterpret_cast<Entries*>(
+        shared_memory())[(vector * kWidth + column_tile) * kThreads + thread_index()];
+  }
+
   STEIN_KERNEL_INLINE void add(int tile, const TileOperands<Form>& operands) {
     const Fragment* columns = a_.columns(item_, tile, first_) + thread_index() % kWarp;
     STEIN_UNROLL
@@ -339,9 +355,12 @@ class ColumnSums {
                                 features[j][c % 2 * 2 + (part == 0)], half);
     }
     STEIN_UNROLL
-    for (int e = 0; e < kCount * Form::kVectors * 4; ++e) {
-      const int j = e / 4 / Form::kVectors, v = e / 4 % Form::kVectors;
-      sums_[first + j][v][e % 4] += step[j][v][e % 4] * operands.unscale[v][e % 4 / 2];
+    for (int e = 0; e < kCount * Form::kVectors; ++e) {
+      const int j = e / Form::kVectors, v = e % Form::kVectors;
+      Entries entries = sums(first + j, v);
+      STEIN_UNROLL
+      for (int i = 0; i < 4; ++i) entries.value[i] += step[j][v][i] * operands.unscale[v][i / 2];
+      sums(first + j, v) = entries;
     }
   }
 
@@ -369,10 +388,10 @@ class ColumnSums {
         if (k >= d) continue;
         const auto own = unit_coordinate<double, Form::Layout::kPreconditioned>(point, k, centre[k],
                                                                                 inverse_length);
-        float sums[Form::kVectors], vectors[Form::kVectors];
+        float parts[Form::kVectors], vectors[Form::kVectors];
         STEIN_UNROLL
-        for (int v = 0; v < Form::kVectors; ++v) sums[v] = sums_[e / 2][v][2 * row + e % 2];
-        Form::vectors(float(own.p), sums, totals_[row], vectors);
+        for (int v = 0; v < Form::kVectors; ++v) parts[v] = sums(e / 2, v).value[2 * row + e % 2];
+        Form::vectors(float(own.p), parts, totals_[row], vectors);
         STEIN_UNROLL
         for (int v = 0; v < Form::kVectors; ++v) add_to_own(out + (v * d + k) * owners, vectors[v]);
       }
@@ -387,7 +406,8 @@ class ColumnSums {
   const ProductArguments<Form>& a_;
   Index item_, group_, split_, first_;
   int count_;
-  float sums_[kWidth][Form::kVectors][4], totals_[2][Form::kTotals];
+  Entries sums_[kWidth][Form::kVectors];
+  float totals_[2][Form::kTotals];
 };
 
 }  // namespace stein::STEIN_TARGET

@@ -102,7 +102,8 @@ class TileEngine {
     STEIN_UNROLL
     for (int row = 0; row < kRows; ++row) {
       const char* owners = stage.owners + row * stage.owner_step;
-      add_split_product(load(owners, slot), load(owners, slot + 1), source_high, source_low, sums[row]);
+      add_split_product(load(owners, slot), load(owners, slot + 1), source_high, source_low,
+                        sums[row]);
     }
   }
 

@@ -1,7 +1,7 @@
 """The short way through a small problem: one native routine from the inputs to the result.
 
-It serves unweighted problems without a preconditioner. It declines any input that is wrong or not finite, and on a CPU
-any that is too spread out for its products; the tiles then take over, with their checks.
+It serves problems without a preconditioner. It declines any input that is wrong or not finite, and on a CPU a large
+sample that is too spread out for its products; the tiles then take over, with their checks.
 """
 
 import math
@@ -32,6 +32,7 @@ class Task(NamedTuple):
     statistic: str = "v"
     upstream: Tensor | None = None  # (batch,)
     at: Tensor | None = None  # unless the witness is wanted at x
+    weights: Tensor | None = None  # (batch, n), float64
 
 
 class Compact:
@@ -40,7 +41,7 @@ class Compact:
         self._goals, self._statistics = module.Goal.__members__, module.Statistic.__members__
         self._profiles = module.Profile.__members__
 
-    def serves(self, goal: str, batch: int, n: int, m: int | None, d: int) -> bool:
+    def serves(self, goal: str, batch: int, n: int, m: int | None, d: int, is_weighted: bool) -> bool:
         """Whether it is faster than the tiles. `m` counts the witness's other points."""
         raise NotImplementedError
 
@@ -49,9 +50,9 @@ class Compact:
         raise NotImplementedError
 
     def _job(self, task: Task, out: Tensor, length: float, upstream: float = 1.0) -> Any:
-        goal, x, score, profile, beta, gain, _, _, statistic, _, _ = task
+        goal, x, score, profile, beta, gain, _, _, statistic, _, at, weights = task
         _, n, d = x.shape
-        return self._module.CompactJob(
+        job = self._module.CompactJob(
             goal=self._goals[goal],
             statistic=self._statistics[statistic],
             n=n,
@@ -66,6 +67,11 @@ class Compact:
             score=score.data_ptr(),
             out=out.data_ptr(),
         )
+        if at is not None:
+            job.at, job.m = at.data_ptr(), at.shape[1]
+        if weights is not None:
+            job.weights = weights.data_ptr()
+        return job
 
 
 def _output(task: Task) -> Tensor:
@@ -82,15 +88,18 @@ def _bar(task: Task, progress: bool | None, total: int) -> Progress:
 
 
 class CpuCompact(Compact):
-    """One square problem, in products."""
+    """In products, one problem at a time."""
 
     _SMALL = 768  # points, up to which the tiles' set-up costs more than their speed saves
     _WIDE, _MOST_WIDE_POINTS = 128, 1536  # from so many columns, their float64 staging does too
     _FEWEST_GRADIENT_COLUMNS = 6  # below this, vectors along d are mostly padding
+    _FEWEST_BATCH_COLUMNS = 128  # below this, the tiles take many problems faster than a loop does
     _MOST_STEP_WORK = 3e10  # a block's pairs times d, or one step would keep Ctrl-C waiting
 
-    def serves(self, goal: str, batch: int, n: int, m: int | None, d: int) -> bool:
-        if batch > 1 or m is not None or n < _FEWEST_POINTS:
+    def serves(self, goal: str, batch: int, n: int, m: int | None, d: int, is_weighted: bool) -> bool:
+        if n < _FEWEST_POINTS or (batch > 1 and (d < self._FEWEST_BATCH_COLUMNS or n > self._SMALL)):
+            return False
+        if m is not None and (n := n + m) > (self._MOST_WIDE_POINTS if d >= self._WIDE else self._SMALL):
             return False
         if min(n, self._module.COMPACT_BLOCK) ** 2 * d > self._MOST_STEP_WORK:
             return False
@@ -99,6 +108,8 @@ class CpuCompact(Compact):
         return n <= self._SMALL or d >= self._FEWEST_GRADIENT_COLUMNS
 
     def run(self, task: Task, progress: bool | None) -> Tensor | None:
+        if len(task.x) > 1:
+            return self._run_each(task, progress)
         module, kernels = self._module, self._kernels
         length = task.length if task.bandwidths is None else task.length * task.bandwidths.item()
         upstream = 1.0 if task.upstream is None else task.upstream.item()
@@ -113,7 +124,7 @@ class CpuCompact(Compact):
             module.prefer_huge_pages(job.out, out.nbytes)
         step = kernels.compact(job, 0, context)
         if step > 0 or (progress and step == module.DONE):
-            total, done = math.ceil(task.x.shape[1] / module.COMPACT_BLOCK) ** 2, 0
+            total, done = math.ceil((job.n + job.m) / module.COMPACT_BLOCK) ** 2, 0
             with _bar(task, progress, total) as bar:
                 while step > 0:
                     bar.advance(step - done)
@@ -121,17 +132,28 @@ class CpuCompact(Compact):
                 bar.advance(total - done)
         return out if step == module.DONE else None
 
+    def _run_each(self, task: Task, progress: bool | None) -> Tensor | None:
+        out = _output(task)
+        with _bar(task, progress, len(out)) as bar:
+            for item in range(len(out)):
+                one = Task._make(each[item : item + 1] if isinstance(each, Tensor) else each for each in task)
+                if (result := self.run(one, False)) is None:
+                    return None
+                out[item] = result[0]
+                bar.advance(1)
+        return out
+
 
 class GpuCompact(Compact):
-    """A batch, by differences."""
+    """An unweighted batch, by differences."""
 
     _TILE = 32  # rows, to which a sample is padded
     _MOST_PAIRS = 2**23  # whose sums and coefficients are held in memory
     _MOST_WORK = 2e9  # pairs times d, beyond which the tensor cores repay their set-up
 
-    def serves(self, goal: str, batch: int, n: int, m: int | None, d: int) -> bool:
+    def serves(self, goal: str, batch: int, n: int, m: int | None, d: int, is_weighted: bool) -> bool:
         pairs = batch * (n + self._TILE) * ((n if m is None else m) + self._TILE)
-        return n >= _FEWEST_POINTS and pairs <= self._MOST_PAIRS and pairs * d <= self._MOST_WORK
+        return not is_weighted and n >= _FEWEST_POINTS and pairs <= self._MOST_PAIRS and pairs * d <= self._MOST_WORK
 
     def run(self, task: Task, progress: bool | None) -> Tensor | None:
         if task.bandwidths is None and not 1e-15 < task.length < 1e15:
@@ -144,8 +166,6 @@ class GpuCompact(Compact):
             job.bandwidths = bandwidths.data_ptr()
         if task.upstream is not None:
             job.upstreams = task.upstream.data_ptr()
-        if task.at is not None:
-            job.at, job.m = task.at.data_ptr(), task.at.shape[1]
         scratch = out.new_empty((self._kernels.compact_bytes(job, context) // out.element_size(),))
         job.scratch = scratch.data_ptr()
         with self._streams.on_device():

@@ -1,19 +1,17 @@
-"""The part of the torch backend that subtracts the points as given: the twin of csrc/common/pullback.h."""
+"""The part of the torch backend that takes a few pairs for each point, and subtracts the points as given."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from stein_ext._backends.problem import Problem, Pull, RowGradients, Sample, Summand
+from stein_ext._backends.problem import Problem, Sample, Summand
 from stein_ext._backends.profiles import Derivatives
 from stein_ext._util.greedy import greedy, rows_of
 from stein_ext._util.progress import Progress
 from stein_ext._util.ranges import cut
-from stein_ext._util.waits import settle
 
 
 class Differences(NamedTuple):
@@ -50,60 +48,10 @@ def _values_at_once(problem: Problem) -> int:
     return 2**24 if problem.rows.x.is_cuda else 2**18
 
 
-def _tiles(problem: Problem, progress: Progress) -> Iterator[tuple[slice, slice, slice, Problem, Differences]]:
-    (batch, n, d), m = problem.rows.x.shape, problem.columns.n
-    side = math.isqrt(_values_at_once(problem) // d) + 1
-    progress.total += batch * n * m
-    settle()
-    for items in cut(batch, max(1, side * side // (min(n, side) * min(m, side)))):
-        part = problem.items(items.start, len(items))
-        for rows in cut(n, side):
-            for columns in cut(m, side):
-                i, j = slice(rows.start, rows.stop), slice(columns.start, columns.stop)
-                first = Sample(*(values[:, i, None] for values in part.rows))
-                second = Sample(*(values[:, None, j] for values in part.columns))
-                yield slice(items.start, items.stop), i, j, part, Differences.of(part, first, second)
-                progress.advance(len(items) * len(rows) * len(columns))
-
-
-def witness(problem: Problem, progress: Progress, weights: Tensor | None = None) -> Tensor:
-    """Σⱼ wⱼ [k(yⱼ, x) tⱼ + ∇ k(yⱼ, x)] at each row x, whose own score is ignored."""
-    sums = problem.bandwidth.new_zeros(problem.rows.x.shape)
-    for items, rows, columns, _, pairs in _tiles(problem, progress):
-        terms = pairs.witness()
-        sums[items, rows] += (terms if weights is None else terms * weights[items, None, columns, None]).sum(2)
-    return sums.mul_(problem.gain / problem.length)
-
-
 def witness_terms(problem: Problem) -> Tensor:
     """The summands of the witness, as (batch, columns, rows, d), in differentiable float64 operations."""
     at, sample = problem.rows.x[:, None], Sample(*(values[:, :, None] for values in problem.columns))
     return Differences.of(problem, Sample(at, at), sample).witness() * (problem.gain / problem.length[..., None])
-
-
-def pullback(problem: Problem, weights: Tensor | None, pull: Pull, progress: Progress) -> RowGradients:
-    """The weights are those of the columns, (batch, m), or of the pairs, transposed: (batch, m, n)."""
-    (batch, n, d), (off_diagonal, a, b, _) = problem.rows.x.shape, pull
-    sums = RowGradients(*(problem.bandwidth.new_zeros(batch, n, size) for size in (d, d, 1, 1)))
-    for items, rows, columns, part, (m, s, t, r, phi) in _tiles(problem, progress):
-        weight = torch.ones_like(r)
-        if weights is not None:
-            block = weights[items, columns]
-            weight *= (block[:, None] if block.ndim == 2 else block[..., rows].mT)[..., None]
-        if off_diagonal and rows == columns:
-            weight.diagonal(0, 1, 2).zero_()
-        value, slope, curvature = (weight * derivative for derivative in phi)
-        scores, lead = _dot(s, t), b * s - a * t
-        cross, bend = _dot(lead, m) + a * b * d, a * b * curvature * _dot(m, m)
-        radial = curvature * cross - slope * scores + bend * problem.twist(r)
-        inner = (slope * lead + 2 * a * b * curvature * m).sum(2)
-        sums.x[items, rows] += (radial * m).sum(2) + _precision(part, inner)
-        sums.score[items, rows] += (value * t + b * slope * m).sum(2)
-        sums.value[items, rows] += (value * scores + slope * cross + bend).sum(2)
-        sums.bandwidth[items, rows] -= (radial * r + 2 * slope * cross + 4 * bend).sum(2)
-    length = problem.length
-    x, score, value, bandwidth = (total.mul_(problem.gain / length**2) for total in sums)
-    return RowGradients(x.div_(length), score.mul_(length), value[..., 0], bandwidth[..., 0])
 
 
 def paired_values(problem: Problem) -> Tensor:

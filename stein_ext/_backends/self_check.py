@@ -16,7 +16,7 @@ from stein_ext._util.metric import factorise
 from stein_ext._util.progress import Progress
 
 _POINTS, _HIDDEN = 70, 5  # ragged, as the depths are
-# The most columns that each stands for: sums that every kernel keeps in registers, that most do, and that none does.
+# The most columns that each stands for: one step of the tensor cores, sums that stay with a warp, and any more.
 _DEPTHS = {3: 16, 53: 64, 131: 2**62}
 _QUIET = Progress("", False)
 

@@ -28,8 +28,10 @@ def discrepancy_gradients(
     kernel: KernelArguments,
     *options: Any,
 ) -> Gradients:
-    if weights is None and wanted <= {"x", "score"}:
-        return dict(zip(("x", "score"), sample_gradients(upstream, x, score, *kernel, *options).unbind(1), strict=True))
+    if wanted <= {"x", "score"}:
+        return dict(
+            zip(("x", "score"), sample_gradients(upstream, x, score, weights, *kernel, *options).unbind(1), strict=True)
+        )
     packed = discrepancy_backward(upstream, x, score, weights, *kernel, *options)
     gradients = _unpacked(wanted, packed, kernel.bandwidth)
     if weights is not None:

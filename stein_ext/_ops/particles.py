@@ -32,10 +32,9 @@ def witness(
     weights: Tensor | None,
 ) -> Tensor:
     """(batch, m, d): meanⱼ wⱼ [k(xⱼ, z) sⱼ + ∇ k(xⱼ, z)] at each row z of `at`."""
-    if weights is None:
-        field = compactly("witness", x, score, kernel, backend, progress, at=None if is_same(at, x) else at)
-        if field is not None:
-            return field
+    others = None if weights is None and is_same(at, x) else at
+    if (field := compactly("witness", x, score, kernel, backend, progress, at=others, weights=weights)) is not None:
+        return field
     problem, weights, largest = with_relative_weights(make_witness_problem(x, score, at, kernel), weights, "weights")
 
     def compute(problem: Problem) -> Tensor:

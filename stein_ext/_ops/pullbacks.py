@@ -105,20 +105,22 @@ def _statistic_pullback(
 
 
 @define(
-    f"_sample_gradients(Tensor upstream, Tensor x, Tensor score, {KERNEL}, str statistic, {OPTIONS}, {CHECK})",
+    f"_sample_gradients(Tensor upstream, Tensor x, Tensor score, Tensor? weights, {KERNEL}, str statistic, "
+    f"{OPTIONS}, {CHECK})",
     fake=lambda _, x, *__: x.new_empty(x.shape[0], 2, *x.shape[1:]),
 )
 def sample_gradients(
     upstream: Tensor,
     x: Tensor,
     score: Tensor,
+    weights: Tensor | None,
     kernel: KernelArguments,
     statistic: str,
     backend: str,
     progress: bool | None,
 ) -> Tensor:
-    """(batch, 2, n, d): an unweighted discrepancy's, in the points and the scores alone, as a training step wants."""
-    gradients = compactly("gradient", x, score, kernel, backend, progress, statistic, upstream)
+    """(batch, 2, n, d): a discrepancy's, in the points and the scores alone, as a training step wants."""
+    gradients = compactly("gradient", x, score, kernel, backend, progress, statistic, upstream, weights=weights)
     if gradients is not None:
         return gradients
 
@@ -127,7 +129,7 @@ def sample_gradients(
         packed[:, 0], packed[:, 1] = sums.x, sums.score
         return packed
 
-    problem, compute = _statistic_pullback(upstream, x, score, None, kernel, statistic, backend, progress, False)
+    problem, compute = _statistic_pullback(upstream, x, score, weights, kernel, statistic, backend, progress, False)
     return without_overflow(lambda problem: pack(compute(problem)), problem, x.dtype)
 
 

@@ -27,6 +27,7 @@ def compactly(
     statistic: str = "v",
     upstream: Tensor | None = None,
     at: Tensor | None = None,
+    weights: Tensor | None = None,
 ) -> Tensor | None:
     (bandwidth, preconditioner, profile, c, beta), shape = kernel, x.shape
     if preconditioner is not None or len(shape) != 3 or 0 in shape or x.dtype not in _DTYPES:
@@ -35,8 +36,14 @@ def compactly(
     compact = select(backend, x.device).compact
     if at is not None and not (at.ndim == 3 and at.numel() and _is_like(at, x, (batch, at.shape[1], d))):
         return None
-    if compact is None or not compact.serves(goal, batch, n, None if at is None else at.shape[1], d):
+    if compact is None or not compact.serves(
+        goal, batch, n, None if at is None else at.shape[1], d, weights is not None
+    ):
         return None
+    if weights is not None:
+        if weights.shape != (batch, n) or weights.dtype not in _DTYPES or weights.device != x.device:
+            return None
+        weights = weights.double().contiguous()
     if not _is_like(score, x, shape) or statistic not in ("u", "v", "root"):
         return None
     if upstream is not None and not _is_like(upstream := upstream.contiguous(), x, (batch,)):
@@ -54,7 +61,9 @@ def compactly(
     if is_steep(beta, x.dtype):
         return None
     x, score, at = x.contiguous(), score.contiguous(), None if at is None else at.contiguous()
-    return compact.run(Task(goal, x, score, profile, beta, gain, length, bandwidths, statistic, upstream, at), progress)
+    return compact.run(
+        Task(goal, x, score, profile, beta, gain, length, bandwidths, statistic, upstream, at, weights), progress
+    )
 
 
 def directly(

@@ -35,7 +35,7 @@ def discrepancy(
     progress: bool | None,
 ) -> Tensor:
     """(batch,): the U-statistic ('u'), the V-statistic ('v') or its square root ('root')."""
-    if weights is None and (result := compactly("value", x, score, kernel, backend, progress, statistic)) is not None:
+    if (result := compactly("value", x, score, kernel, backend, progress, statistic, weights=weights)) is not None:
         return result
     problem = make_problem(x, score, kernel)
     weights, mass, is_delicate = Weighting.of(weights, x, statistic)

@@ -1,12 +1,15 @@
 """The compact routine: that it is right where it runs, and declines where it might not be."""
 
+from functools import partial
+
 import oracle
 import pytest
 import torch
-from cases import every_kernel, gradients
+from cases import assert_gradients, assert_witness, every_kernel, gradients, make_kernel
 
 import stein_ext as se
 from stein_ext._backends import compact, self_check
+from stein_ext.kernels import kernel_arguments
 
 pytestmark = pytest.mark.native
 
@@ -23,7 +26,9 @@ def served(monkeypatch, target):
 
     def watched(self, task, progress):
         result = run(self, task, progress)
-        goals.extend([] if result is None or len(task.x[0]) == self_check._POINTS else [task.goal])
+        goals.extend(
+            [] if result is None or (is_cuda(target) and len(task.x[0]) == self_check._POINTS) else [task.goal]
+        )
         return result
 
     monkeypatch.setattr(routine, "run", watched)
@@ -89,6 +94,42 @@ def test_hard_data(target, dtype, name, case):
     assert_right(target, oracle.KERNELS[name](h), x.to(dtype), s.to(dtype), "u")
 
 
+@every_kernel
+@pytest.mark.parametrize("case", ["wild rows", "far modes", "tight modes", "narrow", "repeats"])
+@pytest.mark.parametrize(("n", "d"), [(40, 3), (110, 71)])
+def test_spread_samples_are_served_pair_by_pair(target, served, dtype, name, case, n, d):
+    (x, s), side, h = oracle.sample(n, d), torch.randn(n, 1).sign(), (2 * d) ** 0.5
+    x, h = {
+        "wild rows": (torch.cat([x[:-3], 30 * x[:1], 30 * x[:1] + x[1:3]]), h),
+        "far modes": (x + 1e3 * side, h),
+        "tight modes": (1e-4 * x + 3 * side, h),
+        "narrow": (x, h / 4),
+        "repeats": (x[:10].repeat(n // 10, 1), h / 5),
+    }[case]
+    x, s, kernel = x.to(dtype), s.to(dtype), oracle.KERNELS[name](h)
+    assert_right(target, kernel, x, s, "u")
+    assert_witness(target, kernel, x, s, x.flip(0)[:21])
+    assert served == ["value", "gradient", "witness", "witness"]
+
+
+@pytest.mark.parametrize("statistic", ["u", "v"])
+@pytest.mark.parametrize(("n", "d", "wild"), [(40, 3, 1), (70, 20, 30), (400, 6, 30)])
+@pytest.mark.parametrize("name", ["rbf", "imq"])
+def test_weights(target, served, dtype, name, n, d, wild, statistic):
+    if is_cuda(target):
+        pytest.skip("a GPU leaves weights to the tiles")
+    (x, s), kernel, w = oracle.sample(n, d, dtype), make_kernel(name, "plain", d), 7 * torch.rand(n).double()
+    x[-1], x[0], w[3] = wild * x[0] + 0.1, wild * x[0], 0
+    pairs = torch.outer(w, w) * (1 - torch.eye(n) * (statistic == "u"))
+    ours = partial(target, se.ksd_squared, kernel=kernel, statistic=statistic, weights=w)
+    oracle.assert_sum(ours(x, s), oracle.gram(kernel, x, s), pairs / pairs.sum(), dtype)
+    assert_gradients(ours, lambda x, s: (oracle.radial_gram(kernel, x, s) * pairs).sum() / pairs.sum(), x, s)
+    terms = [term.detach() * w[:, None] for term in oracle.witness_terms(kernel, x, s, x[:350])]
+    arguments = x[None], s[None], x[None, :350], *kernel_arguments(kernel, x, "native"), "native", False, w[None]
+    oracle.assert_dense(torch.ops.stein_ext.witness(*arguments)[0], sum(terms).mean(1), sum(map(abs, terms)).mean(1))
+    assert served == ["value", "value", "gradient", "witness"]
+
+
 def test_bad_input_and_overflows_get_the_usual_errors(target, served):
     x, s = oracle.sample(40, 3, torch.float32)
     for function in se.ksd, se.witness:
@@ -125,10 +166,10 @@ def test_a_long_call_takes_turns_and_agrees_with_the_tiles(target, served, capsy
         pytest.skip("a GPU leaves long calls to the tiles")
     x, s = oracle.sample(5000, 30)
 
-    def gradient(**options):
+    def gradient(h, **options):
         leaf = x.clone().requires_grad_()
-        return torch.autograd.grad(target(se.ksd, leaf, s, se.IMQ(8.0), **options), leaf)[0]
+        return torch.autograd.grad(target(se.ksd, leaf, s, se.IMQ(h), **options), leaf)[0]
 
-    oracle.assert_dense(gradient(progress=True), gradient(weights=torch.ones(5000)))
+    oracle.assert_dense(gradient(8.0, progress=True), gradient(torch.tensor(8.0, requires_grad=True)))
     assert served == ["gradient"]
     assert "KSD gradient: 100%" in capsys.readouterr().err

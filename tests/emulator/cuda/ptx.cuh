@@ -156,7 +156,8 @@ inline void mma(float (&c)[4], const std::uint32_t (&a)[4], std::uint32_t b0, st
         float& sum = lanes[lane]->c[i];
         const bool is_hopper = emulator::hardware().is_hopper;
         for (int k = 0; k < 16; k += is_hopper ? 16 : 8) {
-          sum = fused_dot(sum, left[row] + k, right[column] + k, is_hopper ? 16 : 8, is_hopper ? 25 : 24);
+          sum = fused_dot(sum, left[row] + k, right[column] + k, is_hopper ? 16 : 8,
+                          is_hopper ? 25 : 24);
         }
       }
     }
