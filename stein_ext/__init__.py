@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 
 from stein_ext import _released
+from stein_ext._util import forks as _forks
 from stein_ext._util.checks import ResultOverflowError
 from stein_ext._util.warn import BackendWarning
 from stein_ext._version import __version__
@@ -39,13 +40,14 @@ from stein_ext.kernels import IMQ, RBF, Kernel, Linear, Matern52, Radial, Tilted
 from stein_ext.kernels.default import ScalingWarning
 from stein_ext.learned import AffineCritic, MLPCritic, lsd, stein_operator
 from stein_ext.learned.training import TrainingCurves
-from stein_ext.models import GaussBernRBM, score_from_log_prob
+from stein_ext.models import GaussBernRBM, flatten_events, score_from_log_prob
 from stein_ext.particles import ksd_descent, svgd
 from stein_ext.readers import Draws, read_array, read_draws, read_stan, read_text
 from stein_ext.readers.samplers import from_arviz, from_cmdstanpy, from_emcee, from_numpyro, from_pymc, from_pyro
 from stein_ext.selection import stein_weights, thin
 
 _released.install()
+_forks.survive_forks()
 
 __all__ = [
     "IMQ",
@@ -79,6 +81,7 @@ __all__ = [
     "aggregated_ksd_test",
     "check",
     "cumulative_ksd",
+    "flatten_events",
     "from_arviz",
     "from_cmdstanpy",
     "from_emcee",

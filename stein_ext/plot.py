@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from stein_ext._util.inputs import BackendName, as_count, as_points, as_real_tensor
+from stein_ext._util.inputs import BackendName, as_count, as_real_tensor
 from stein_ext.gof import SteinTestResult
+from stein_ext.models.samples import chain_rows, take_chains
 
 try:
     from matplotlib.axes import Axes
@@ -91,7 +92,7 @@ def witness(
     backend: BackendName = "auto",
 ) -> Axes:
     """The witness field over two-dimensional points. Its arrows show where they should move to fit the model."""
-    x, grid = as_points(x), as_count(grid, "grid", 2)
+    grid, (x, score, _) = as_count(grid, "grid", 2), take_chains(x, score, backend)
     if x.shape[1] != 2:
         raise ValueError(f"the witness is drawn in two dimensions, but x has {x.shape[1]}")
     if grid > 200:
@@ -110,8 +111,9 @@ def witness(
 
 def thinned(x: Any, indices: Any, *, names: Sequence[str] | None = None, ax: Axes | None = None) -> Axes:
     """The rows that `thin` chose among all the points: their first two coordinates, or the only one by row."""
-    points, indices = as_points(x).detach()[:, :2].cpu().numpy(), torch.as_tensor(indices).cpu().numpy()
-    labels = list(names[:2]) if names else ["x₁", "x₂"]
+    points, indices = chain_rows(x)[0].detach()[:, :2].cpu().numpy(), torch.as_tensor(indices).cpu().numpy()
+    names = getattr(x, "columns", ()) if names is None else names
+    labels = [*map(str, list(names)[:2]), *["x₁", "x₂"][len(names) :]]
     if points.shape[1] == 1:
         points, labels = np.column_stack([np.arange(len(points)), points]), ["row", labels[0]]
     ax = _axes(ax)

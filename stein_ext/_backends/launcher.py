@@ -15,6 +15,7 @@ from stein_ext._backends.compact import CpuCompact, GpuCompact
 from stein_ext._backends.problem import Problem, Pull, Sample
 from stein_ext._backends.profiles import native_name
 from stein_ext._backends.streams import Streams
+from stein_ext._util.memory import check_fits
 from stein_ext._util.packing import WORD_ROWS
 from stein_ext._util.progress import Progress
 from stein_ext._util.ranges import cut
@@ -286,9 +287,11 @@ class Launcher:
         return torch.nn.functional.pad(factor.to(dtype), (0, -factor.shape[1] % ROW_ALIGNMENT)).contiguous()
 
     def _zeros(self, *shape: int) -> Tensor:
+        check_fits(8 * math.prod(shape), self._device, "the result", within_limits=True)
         return torch.zeros(shape, dtype=torch.float64, device=self._device)
 
     def _empty(self, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+        check_fits(dtype.itemsize * math.prod(shape), self._device, "the workspace", within_limits=True)
         tensor = torch.empty(shape, dtype=dtype, device=self._device)
         if not self._streams.exist:
             self._module.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from stein_ext._ops.algebra import factors, host_product
 from stein_ext._ops.library import define
-from stein_ext._util.checks import ResultOverflowError, check_finite, check_fits, check_tensor
+from stein_ext._util.checks import ResultOverflowError, check_finite, check_tensor
+from stein_ext._util.memory import check_fits
 from stein_ext._util.spacing import reference_rows
 
 # Typical values are medians over blocks of consecutive rows. A burn-in spoils only its own blocks, and a rare outlier

@@ -10,7 +10,8 @@ from stein_ext._backends.problem import Problem
 from stein_ext._ops.checks import make_problem, without_overflow
 from stein_ext._ops.gradients import gram_gradients, matvec_gradients
 from stein_ext._ops.library import OPTIONS, SAMPLES, KernelArguments, Op, define
-from stein_ext._util.checks import check_finite, check_fits, check_tensor
+from stein_ext._util.checks import check_finite, check_tensor
+from stein_ext._util.memory import check_fits
 from stein_ext._util.progress import Progress
 
 

@@ -12,12 +12,13 @@ from stein_ext._backends.compact import CpuCompact, Task
 from stein_ext._ops.checks import metric_for
 from stein_ext._ops.library import CHECK, define
 from stein_ext._util import waits
-from stein_ext._util.checks import ResultOverflowError, check_finite, check_fits, check_tensor, is_finite
+from stein_ext._util.checks import ResultOverflowError, check_finite, check_tensor, is_finite
+from stein_ext._util.memory import check_fits
 from stein_ext._util.metric import Metric
 from stein_ext._util.ranges import cut, slices
 from stein_ext._util.spacing import evenly_spaced_rows, robust_centre
 
-_PROBES = 8192
+_PROBES, _STEP_WORK = 8192, 2**27
 _FEWEST_ROWS, _FEWEST_COLUMNS = 8, 24  # at which products beat direct differences
 
 
@@ -40,10 +41,19 @@ def _median_on_a_device(squares: Tensor) -> Tensor:
     return squares.sort().values.gather(1, middles).sqrt_().mean(1)
 
 
+def _squared_distances(points: Tensor, kernels: Backend, dtype: torch.dtype) -> Tensor:
+    """A few columns at a time, which stay in the cache and leave room for Ctrl-C."""
+    first, *rest = points.split(max(_FEWEST_COLUMNS, _STEP_WORK // (len(points) * points.shape[1] ** 2)), 2)
+    squares = kernels.squared_distances(first, torch.float64 if rest else dtype)
+    for part in rest:
+        squares += kernels.squared_distances(part, torch.float64)
+    return squares.to(dtype)
+
+
 def _median_on_the_host(points: Tensor, kernels: Backend, dtype: torch.dtype) -> Tensor:
     # Selecting among float32 is twice as fast, and as good unless the squares leave its range.
     for precision in dict.fromkeys([dtype, torch.float64]):
-        squares = kernels.squared_distances(points, precision)
+        squares = _squared_distances(points, kernels, precision)
         median = _median_root(squares)
         if all(1e-15 < value < 1e15 for value in median.tolist()):
             break

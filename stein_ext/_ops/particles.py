@@ -13,7 +13,8 @@ from stein_ext._ops.gradients import witness_gradients
 from stein_ext._ops.library import CHECK, KERNEL, OPTIONS, KernelArguments, define
 from stein_ext._ops.shortcut import compactly
 from stein_ext._ops.weights import with_relative_weights
-from stein_ext._util.checks import ResultOverflowError, check_fits, is_finite
+from stein_ext._util.checks import ResultOverflowError, is_finite
+from stein_ext._util.memory import check_fits
 from stein_ext._util.progress import Progress
 
 

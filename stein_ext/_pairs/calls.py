@@ -27,7 +27,9 @@ def directly(
     """The "value" or the "witness" of a small, plain call, as a batch of one. None for any other call."""
     if torch.compiler.is_compiling() or type(x) is not Tensor or type(score) is not Tensor:
         return None
-    if not isinstance(kernel, BuiltIn) or type(kernel.bandwidth) is not float or kernel.preconditioner is not None:
+    if not isinstance(kernel, BuiltIn) or kernel._own_methods:
+        return None
+    if type(kernel.bandwidth) is not float or kernel.preconditioner is not None:
         return None
     arguments = kernel.bandwidth, None, kernel._profile, *kernel._shape()
     return _ops.directly(goal, x, score, arguments, backend, progress, statistic, check_finite)

@@ -14,13 +14,13 @@ from stein_ext._pairs.engine import Points, mass, root
 from stein_ext._pairs.parts import Part, View, parts_of
 from stein_ext._util.checks import check_finite, check_tensor, is_concrete, narrowed
 from stein_ext._util.greedy import greedy, rows_of
-from stein_ext._util.inputs import BackendName, as_batch, as_points, check_run_options
+from stein_ext._util.inputs import BackendName, as_batch, check_run_options
 from stein_ext._util.sums import running_total, total
 from stein_ext._util.windows import TRIANGLE, Window
 from stein_ext.kernels import Kernel, as_kernel
 from stein_ext.kernels.base import Reference
 from stein_ext.kernels.radial import BuiltIn
-from stein_ext.models import scores_at
+from stein_ext.models import take_sample
 
 Columns = tuple[Tensor, Tensor] | None  # other (m, d) points and their scores, or None for the sample's own
 
@@ -69,8 +69,7 @@ class Pairs:
     def of(cls, x: Any, score: Any, kernel: Any, backend: BackendName, progress: bool | None) -> "Pairs":
         """From a user's arguments."""
         check_run_options(backend, progress)
-        x = as_points(x)
-        return cls(x, scores_at(x, score, backend), kernel, backend, progress)
+        return cls(*take_sample(x, score, backend), kernel, backend, progress)
 
     def discrepancy(self, weights: Tensor | None, statistic: str) -> Tensor:
         """The U-statistic ("u"), the V-statistic ("v") or its root ("root"), for weights of (..., n)."""

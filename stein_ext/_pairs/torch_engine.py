@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stein_ext._pairs.engine import Points, mass, root
 from stein_ext._pairs.tiled import Side, Sweep, Tile, part_of
-from stein_ext._util.checks import check_fits
+from stein_ext._util.memory import check_fits
 from stein_ext._util.packing import WORD_ROWS, unpack, unpack_block
 from stein_ext._util.progress import Progress
 from stein_ext._util.ranges import slices

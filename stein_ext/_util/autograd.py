@@ -9,12 +9,13 @@ from torch import Tensor
 _Result = TypeVar("_Result")
 
 
-def with_autograd(function: Callable[..., _Result], *points: Tensor) -> _Result:
+def with_autograd(function: Callable[..., _Result], x: Tensor, *more: Tensor) -> _Result:
     """Calls a function that differentiates with torch.func, which inference mode would defeat."""
+    points = x, *more
     if torch.compiler.is_compiling() or not (
-        torch.is_inference_mode_enabled() or any(x.is_inference() for x in points)
+        torch.is_inference_mode_enabled() or any(each.is_inference() for each in points)
     ):
         return function(*points)
     keep_graph = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(keep_graph):
-        return function(*(x.clone() for x in points))
+        return function(*(each.clone() for each in points))

@@ -1,7 +1,6 @@
 """Checks of tensors and numbers, and the limits that they hold them to."""
 
 import math
-import os
 
 import torch
 from torch import Tensor
@@ -26,20 +25,6 @@ def check_finite(tensor: Tensor, name: str, first_row: int = 0) -> None:
     kind = "a NaN" if tensor[item, row].isnan().any() else "an infinite value"
     where = f" of problem {item}" if len(tensor) > 1 else ""
     raise ValueError(f"{name} must be finite, but has {kind} in row {first_row + row}{where}")
-
-
-def check_fits(size: int, device: torch.device, what: str, advice: str = "") -> None:
-    """Refuse at once what would exhaust a GPU's memory, or half of the machine's."""
-    if size < 2**28:
-        return
-    if device.type == "cuda":
-        limit, owner = torch.cuda.get_device_properties(device).total_memory, "the GPU's memory"
-    elif hasattr(os, "sysconf"):
-        limit, owner = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2, "half of this machine's memory"
-    else:
-        return
-    if size > limit:
-        raise ValueError(f"{what} needs {size / 1e9:,.1f} GB, more than {owner} ({limit / 1e9:,.1f} GB){advice}")
 
 
 def narrowed(values: Tensor, dtype: torch.dtype) -> Tensor:

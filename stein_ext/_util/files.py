@@ -7,6 +7,13 @@ from typing import Any
 
 
 def write_whole(path: Path, content: bytes) -> None:
+    try:
+        _write(path, content)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error  # not the hidden file's name
+
+
+def _write(path: Path, content: bytes) -> None:
     path = path.resolve()  # a link keeps pointing at its file
     if path.exists() and not path.is_file():  # such as a pipe, which must not be replaced
         path.write_bytes(content)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 BackendName = Literal["auto", "native", "torch"]
+EVENTS_ADVICE = "; for points with a shape, such as images, use flatten_events"
 
 
 def as_real_tensor(value: Any, name: str) -> Tensor:
@@ -29,6 +30,11 @@ def _from_array(value: Any, name: str) -> Tensor:
         raise ValueError(f"{name} has masked entries; drop or fill them first")
     try:
         array = np.asarray(value)
+        if array.dtype == object and hasattr(value, "iloc"):  # pandas' nullable numbers
+            dtypes = [value.dtype] if value.ndim == 1 else value.dtypes
+            array = value.to_numpy(float, na_value=np.nan) if all(each.kind in "biuf" for each in dtypes) else array
+        if array.dtype.name.startswith(("bfloat", "float8")):  # JAX's
+            array = array.astype(np.float32)
     except (ValueError, TypeError, RuntimeError) as error:
         raise ValueError(f"{name} cannot be read as a rectangular array of numbers: {error}") from error
     if array.dtype.kind not in "biuf":
@@ -41,8 +47,8 @@ def as_points(value: Any, name: str = "x", *, batched: bool = False) -> Tensor:
     """Return (n, d), or (..., n, d) if `batched`."""
     points = as_real_tensor(value, name)
     if points.ndim == 0 or (points.ndim > 2 and not batched):
-        expected = "(..., n, d)" if batched else "(n, d)"
-        raise ValueError(f"{name} must have shape {expected} or (n,), not {tuple(points.shape)}")
+        expected, advice = "(..., n, d)" if batched else "(n, d)", EVENTS_ADVICE if points.ndim else ""
+        raise ValueError(f"{name} must have shape {expected} or (n,), not {tuple(points.shape)}{advice}")
     if points.numel() == 0:
         raise ValueError(f"{name} is empty: its shape is {tuple(points.shape)}")
     return points[:, None] if points.ndim == 1 else points
@@ -63,9 +69,13 @@ def as_batch(tensor: Tensor, trailing: int = 2) -> Tensor:
     return tensor.flatten(0, -trailing - 1)
 
 
+def _plain(value: Any) -> Any:
+    """The Python number in any library's scalar."""
+    return value.item() if getattr(value, "ndim", None) == 0 else value
+
+
 def as_number(value: Any, name: str) -> float:
-    if isinstance(value, (Tensor, np.ndarray)) and value.ndim == 0:  # torch 2.6 cannot compile a union here
-        value = value.item()
+    value = _plain(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
     if not math.isfinite(value):
@@ -80,6 +90,7 @@ def as_positive(value: Any, name: str) -> float:
 
 
 def as_count(value: Any, name: str, least: int = 1) -> int:
+    value = _plain(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     if int(value) < least:
@@ -112,7 +123,10 @@ def check_generator(generator: Any) -> None:
 
 
 def points_like(x: Tensor, value: Any, name: str) -> Tensor:
-    points = as_points(as_companion(value, name, x), name)
+    """Other points of the same model. Those that have a shape are flattened."""
+    points = as_companion(value, name, x)
+    is_shaped = points.ndim > 2 and points.shape[1:].numel() == x.shape[1]
+    points = as_points(points.flatten(1) if is_shaped else points, name)
     if points.shape[1] != x.shape[1]:
         raise ValueError(
             f"{name} has shape {tuple(points.shape)}, but x has shape {tuple(x.shape)}: their columns differ"

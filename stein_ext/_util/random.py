@@ -1,8 +1,6 @@
 """Draws for a tensor on any device, from a generator on any other."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -54,13 +52,3 @@ class Stream:
         if self._bits is None:
             return normal(shape, self._like, self._generator)
         return self.uniform(shape).mul_(2).sub_(1).erfinv_().mul_(math.sqrt(2))
-
-
-@contextmanager
-def seeded_globally(seed: int, device: torch.device) -> Iterator[None]:
-    """Seeds the global generators of the CPU and the device, and restores them afterwards."""
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        torch.default_generator.manual_seed(seed)
-        if device.type == "cuda":
-            torch.cuda.default_generators[device.index].manual_seed(seed)
-        yield

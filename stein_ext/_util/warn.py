@@ -3,11 +3,15 @@
 import inspect
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 
 # Torch's frames lie between ours and the caller's, in an op or a decorator.
 _INNER_FOLDERS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(torch.__file__) + os.sep)
+_recording: ContextVar[list[str] | None] = ContextVar("recording", default=None)
 
 
 class BackendWarning(RuntimeWarning):
@@ -15,7 +19,20 @@ class BackendWarning(RuntimeWarning):
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    if (messages := _recording.get()) is not None and message not in messages:
+        messages.append(message)
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_code.co_filename.startswith(_INNER_FOLDERS):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+@contextmanager
+def recorded() -> Iterator[list[str]]:
+    """This thread's messages, whatever Python's filters do with them."""
+    messages: list[str] = []
+    token = _recording.set(messages)
+    try:
+        yield messages
+    finally:
+        _recording.reset(token)

@@ -22,6 +22,7 @@ from stein_ext.cli.inputs import read_sample
 from stein_ext.gof import CATALOGUE
 from stein_ext.kernels import as_kernel
 from stein_ext.kernels.default import kernel_for
+from stein_ext.models.samples import chain_rows
 from stein_ext.readers import Draws
 
 KERNELS = {"imq": se.IMQ, "rbf": se.RBF, "matern52": se.Matern52}
@@ -29,6 +30,8 @@ TESTS = {name: entry.run for name, entry in CATALOGUE.items() if entry.takes("ke
 _AS_FLAGS = {
     'ksd_test with bootstrap="markov"': "--bootstrap markov",
     "Wrap the kernel in Whitened(...)": "Pass --whiten",
+    'bootstrap="rademacher"': "--bootstrap rademacher",
+    'backend="native"': "--backend native",
 }
 
 
@@ -40,8 +43,16 @@ class Report(NamedTuple):
     points: Tensor | None = None  # for --out
 
 
+def _rows(chains: Any) -> Tensor:
+    return chain_rows(chains)[0]
+
+
+def _in_flags(message: str) -> str:
+    return functools.reduce(lambda text, pair: text.replace(*pair), _AS_FLAGS.items(), message)
+
+
 def ksd(draws: Draws, kernel: se.Kernel | None, options: argparse.Namespace) -> Report:
-    x, score = draws.x.flatten(0, 1), draws.score.flatten(0, 1)
+    x, score = _rows(draws.x), _rows(draws.score)
     kernel = as_kernel(kernel).resolved(x, backend=options.backend)
     measure = se.cumulative_ksd if options.plot else se.ksd
     curve = measure(x, score, kernel, backend=options.backend, progress=options.progress).view(-1)
@@ -51,7 +62,7 @@ def ksd(draws: Draws, kernel: se.Kernel | None, options: argparse.Namespace) -> 
 
 
 def test(draws: Draws, kernel: se.Kernel | None, options: argparse.Namespace) -> Report:
-    x, score = draws.x.flatten(0, 1), draws.score.flatten(0, 1)
+    x, score = _rows(draws.x), _rows(draws.score)
     entry, generator = CATALOGUE[options.method], torch.Generator().manual_seed(options.seed)
     settings = entry.options(
         alpha=options.alpha, backend=options.backend, generator=generator, progress=options.progress
@@ -71,17 +82,18 @@ def test(draws: Draws, kernel: se.Kernel | None, options: argparse.Namespace) ->
     result = entry.run(x, score, kernel, **settings)
     fields = {name: getattr(result, name) for name in ("statistic", "pvalue", "reject", "alpha", "method")}
     fields |= result.details() | ({"bootstrap": settings["bootstrap"]} if "bootstrap" in settings else {})
-    return Report(str(result), fields, lambda ax: se.plot.null_distribution(result, ax=ax), result.kernel)
+    return Report(_in_flags(str(result)), fields, lambda ax: se.plot.null_distribution(result, ax=ax), result.kernel)
 
 
 def thin(draws: Draws, kernel: se.Kernel | None, options: argparse.Namespace) -> Report:
-    x, score = draws.x.flatten(0, 1), draws.score.flatten(0, 1)
+    x, score = _rows(draws.x), _rows(draws.score)
     kernel, m = kernel_for(kernel, x, score, options.backend), options.points or min(100, len(x))
     chosen = Pairs(x, score, kernel, options.backend, options.progress).thin(m)
     if isinstance(kernel, se.Whitened) and not (options.whiten or options.json):  # stdout holds only the rows
         print(f"stein-ext: the sample is badly scaled, so the kernel is {kernel}", file=sys.stderr)
     # Counted as in the files, with the burn-in.
-    indices = (chosen + (chosen // draws.x.shape[1] + 1) * options.burn_in).tolist()
+    ends = chosen.new_tensor([len(chain) for chain in draws.x]).cumsum(0)
+    indices = (chosen + (torch.searchsorted(ends, chosen, right=True) + 1) * options.burn_in).tolist()
 
     def draw(ax: Any) -> None:
         se.plot.thinned(x, chosen, names=draws.names, ax=ax)
@@ -121,7 +133,7 @@ def run(options: argparse.Namespace) -> int:
     messages: list[str] = []
 
     def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-        messages.append(functools.reduce(lambda text, pair: text.replace(*pair), _AS_FLAGS.items(), str(message)))
+        messages.append(_in_flags(str(message)))
         print(f"stein-ext: warning: {messages[-1]}", file=sys.stderr)
 
     with warnings.catch_warnings():
@@ -129,14 +141,19 @@ def run(options: argparse.Namespace) -> int:
         warnings.simplefilter("always", se.ScalingWarning)
         warnings.showwarning = show_warning
         draws = read_sample(options)
-        report = options.analysis(draws, _kernel(draws.x.flatten(0, 1), options), options)
-    chains, n, d = draws.x.shape
-    common = {"n": chains * n, "d": d, "chains": chains, "kernel": options.kernel or "imq"}
+        report = options.analysis(draws, _kernel(_rows(draws.x), options), options)
+    common = {
+        "n": sum(map(len, draws.x)),
+        "d": draws.x[0].shape[1],
+        "chains": len(draws.x),
+        "kernel": options.kernel or "imq",
+    }
     common |= {"bandwidth": report.kernel.bandwidth, "whitened": isinstance(report.kernel, se.Whitened)}
-    print(json.dumps(report.fields | common | {"warnings": messages}) if options.json else report.text)
     if options.out:
         write_whole(options.out, _as_file(report.points.cpu().numpy(), draws.names, options.out.suffix))
     if axes is not None:
         report.draw(axes)
         write_picture(options.plot, axes.figure)
+    # Last, so that a reader who stops listening loses no file.
+    print(json.dumps(report.fields | common | {"warnings": messages}) if options.json else report.text)
     return int(report.fields.get("reject", False) and options.fail_on_reject)

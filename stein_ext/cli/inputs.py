@@ -1,7 +1,9 @@
 """The files that a command is given."""
 
 import argparse
+import sys
 from collections.abc import Sequence
+from functools import reduce
 from pathlib import Path
 
 import torch
@@ -23,6 +25,8 @@ def read_files(options: argparse.Namespace, outputs: Sequence[Path | None]) -> l
     }
     parts = [read_draws(path, scores[index : index + 1], **layout) for index, path in enumerate(files)]
     check_agreement(files, parts)
+    if dropped := dict.fromkeys(name for part in parts for name in part.dropped_columns):
+        print(f"stein-ext: dropped, as the rows' names: {', '.join(map(repr, dropped))}", file=sys.stderr)
     return parts
 
 
@@ -35,11 +39,13 @@ def without_burn_in(draws: Draws, options: argparse.Namespace) -> Draws:
 
 
 def read_sample(options: argparse.Namespace) -> Draws:
-    """Chains of one length, on the device and in the dtype that were asked for."""
-    parts = read_files(options, [options.plot, options.out])
-    draws = without_burn_in(join(_paths(options)[0], parts), options)
-    dtype = getattr(torch, options.dtype) if options.dtype else draws.x.dtype
-    return draws._replace(x=draws.x.to(options.device, dtype), score=draws.score.to(options.device, dtype))
+    """The chains, on the device and in the dtype that were asked for."""
+    parts = [without_burn_in(part, options) for part in read_files(options, [options.plot, options.out])]
+    dtype = getattr(torch, options.dtype) if options.dtype else reduce(torch.promote_types, (p.x.dtype for p in parts))
+    moved = [
+        part._replace(x=part.x.to(options.device, dtype), score=part.score.to(options.device, dtype)) for part in parts
+    ]
+    return join(_paths(options)[0], moved)
 
 
 def _paths(options: argparse.Namespace) -> tuple[list[Path], list[Path]]:

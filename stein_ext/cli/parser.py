@@ -11,7 +11,7 @@ from stein_ext.cli.demo import demo
 _EXIT_CODES = """exit codes:
   0    done, whatever the verdict
   1    the model was rejected, or a check did not pass, with --fail-on-reject
-  2    bad arguments or input
+  2    bad arguments or input, too little memory, or any other failure
   130  interrupted"""
 _EXAMPLES = """examples:
   stein-ext {0} draws.csv --scores scores.csv

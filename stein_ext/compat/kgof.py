@@ -1,6 +1,7 @@
 """Stands in for `kgof.goftest.KernelSteinTest`."""
 
 import math
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ from stein_ext.kernels import IMQ, RBF, Kernel
 from stein_ext.models import scores_at
 
 _VALUES_AT_ONCE = 2**24
+_GLOBAL_GENERATOR = threading.RLock()
 
 
 def bootstrapper_rademacher(n: int) -> np.ndarray:
@@ -27,13 +29,22 @@ def bootstrapper_rademacher(n: int) -> np.ndarray:
 
 
 @contextmanager
-def _numpy_seeded(seed: int) -> Iterator[None]:
-    state = np.random.get_state()
-    np.random.seed(seed)
-    try:
-        yield
-    finally:
-        np.random.set_state(state)
+def _seeded(bootstrapper: Callable[[int], np.ndarray], seed: int) -> Iterator[Callable[[int], np.ndarray]]:
+    """kgof's bootstrappers, on a generator of their own. A user's can only draw from NumPy's global one."""
+    own, package = np.random.RandomState(seed), getattr(bootstrapper, "__module__", None)
+    name = getattr(bootstrapper, "__name__", None) if package in (__name__, "kgof.goftest") else None
+    if name == "bootstrapper_rademacher":
+        yield lambda n: np.where(own.randint(2, size=n), 1.0, -1.0)
+    elif name == "bootstrapper_multinomial":
+        yield lambda n: own.multinomial(n, np.full(n, 1 / n)) - 1 / n
+    else:
+        with _GLOBAL_GENERATOR:
+            state = np.random.get_state()
+            np.random.seed(seed)
+            try:
+                yield bootstrapper
+            finally:
+                np.random.set_state(state)
 
 
 def _as_kernel(k: Any) -> Kernel:
@@ -84,10 +95,10 @@ class KernelSteinTest:
         start = time.perf_counter()
         problem = self._problem(dat)
         n, values = len(problem[0]), []
-        with _numpy_seeded(self.seed):
+        with _seeded(self.bootstrapper, self.seed) as bootstrapper:
             # Draw 0 is all ones: the statistic, by the same arithmetic as the draws.
             for draws in cut(1 + self.n_simulate, max(16, _VALUES_AT_ONCE // n)):
-                weights = np.stack([self.bootstrapper(n) if draw else np.ones(n) for draw in draws], 1)
+                weights = np.stack([bootstrapper(n) if draw else np.ones(n) for draw in draws], 1)
                 values.append(self._forms(*problem, torch.from_numpy(weights).double()).numpy() / n)
         statistic, simulated = values[0][0], np.concatenate(values)[1:]
         pvalue = np.mean(simulated > statistic)

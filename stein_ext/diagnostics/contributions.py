@@ -8,9 +8,9 @@ from torch import Tensor
 
 from stein_ext._pairs import Pairs
 from stein_ext._util.checks import narrowed
-from stein_ext._util.inputs import BackendName, as_points, check_run_options
+from stein_ext._util.inputs import BackendName, check_run_options
 from stein_ext.kernels import Kernel, as_kernel
-from stein_ext.models import scores_at
+from stein_ext.models import take_chains
 
 
 class KSDDiagnostics(NamedTuple):
@@ -25,12 +25,12 @@ def ksd_diagnostics(
     """The U-statistic of independent rows, its jackknife standard error, and each point's contribution.
 
     Where the model fits, the error is up to √2 too large and the statistic is not normal: ask `ksd_test`.
+    Chains, as `(chains, n, d)` or a list, are put end to end; their dependence makes the error too small.
     """
     check_run_options(backend, progress)
-    x = as_points(x)
+    x, scores, _ = take_chains(x, score, backend)
     if (n := len(x)) < 3:
         raise ValueError(f"the standard error needs at least 3 points, but x has {n}")
-    scores = scores_at(x, score, backend)
     with torch.no_grad():
         kernel = as_kernel(kernel).resolved(x, backend=backend)
         earlier = Pairs(x, scores, kernel, backend, progress).row_sums()[0]

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from stein_ext._pairs import Pairs, directly, through_pairs
-from stein_ext._util.inputs import BackendName, as_companion, as_points, check_choice, check_run_options, points_like
+from stein_ext._util.inputs import BackendName, as_companion, check_choice, check_run_options, points_like
+from stein_ext._util.labels import aligned, check_columns
 from stein_ext.kernels import Kernel
-from stein_ext.models import is_model, scores_at
+from stein_ext.models import adapted, is_model, scores_at, take_chains, take_sample
 
 
 class SteinTerms(NamedTuple):
@@ -85,10 +86,9 @@ def _discrepancy(
         value = directly("value", x, score, kernel, backend, progress, check_finite, statistic)
         if value is not None:
             return value.view(())
-    x = as_points(x, batched=True)
-    scores = scores_at(x, score, backend)
+    given, (x, scores) = x, take_sample(x, score, backend, batched=True)
     if weights is not None:
-        weights, shape = as_companion(weights, "weights", x, torch.float64), x.shape
+        weights, shape = as_companion(aligned(weights, given, "weights"), "weights", x, torch.float64), x.shape
         if weights.shape not in (shape[:-1], shape[-2:-1]):
             raise ValueError(f"weights has shape {tuple(weights.shape)}, but x has shape {tuple(shape)}")
         weights = weights.expand(shape[:-1])
@@ -100,8 +100,13 @@ def _discrepancy(
 def cumulative_ksd(
     x: Any, score: Any, kernel: Kernel | None = None, *, backend: BackendName = "auto", progress: bool | None = None
 ) -> Tensor:
-    """The `ksd` of each prefix of `x`, as `(n,)`, at one bandwidth and for the price of the last."""
-    return Pairs.of(x, score, kernel, backend, progress).cumulative()
+    """The `ksd` of each prefix of `x`, as `(n,)`, at one bandwidth and for the price of the last.
+
+    Chains, as `(chains, n, d)` or a list, are put end to end.
+    """
+    check_run_options(backend, progress)
+    x, scores, _ = take_chains(x, score, backend)
+    return Pairs(x, scores, kernel, backend, progress).cumulative()
 
 
 def stein_gram(
@@ -116,7 +121,7 @@ def stein_gram(
 ) -> Tensor:
     """The `(n, m)` matrix u(xᵢ, yⱼ). `y` defaults to `x`, and `score_y` to the model `score`."""
     pairs = Pairs.of(x, score, kernel, backend, progress)
-    return pairs.gram(_columns(pairs.x, score, y, score_y, backend))
+    return pairs.gram(_columns(pairs.x, x, score, y, score_y, backend))
 
 
 def stein_terms(
@@ -131,7 +136,7 @@ def stein_terms(
 ) -> SteinTerms:
     """The base kernel's matrix, and the four matrices that add up to `stein_gram`."""
     pairs = Pairs.of(x, score, kernel, backend, progress)
-    return SteinTerms(*pairs.terms(_columns(pairs.x, score, y, score_y, backend)).unbind())
+    return SteinTerms(*pairs.terms(_columns(pairs.x, x, score, y, score_y, backend)).unbind())
 
 
 def stein_matvec(
@@ -147,7 +152,8 @@ def stein_matvec(
 ) -> Tensor:
     """`stein_gram(...) @ v` for `v` of `(m,)` or `(m, b)`, without forming the matrix."""
     pairs = Pairs.of(x, score, kernel, backend, progress)
-    v, columns = as_companion(v, "v", pairs.x), _columns(pairs.x, score, y, score_y, backend)
+    v = as_companion(aligned(v, x if y is None else y, "v"), "v", pairs.x)
+    columns = _columns(pairs.x, x, score, y, score_y, backend)
     if v.ndim not in (1, 2):
         raise ValueError(f"v must have shape (m,) or (m, b), not {tuple(v.shape)}")
     return pairs.matvec(v, columns) if v.ndim == 2 else pairs.matvec(v[:, None], columns)[:, 0]
@@ -178,19 +184,29 @@ def witness(
     check_run_options(backend, progress, check_finite)
     if at is None and (field := directly("witness", x, score, kernel, backend, progress, check_finite)) is not None:
         return field[0]
-    x = as_points(x)
-    scores, at = scores_at(x, score, backend), None if at is None else points_like(x, at, "at")
+    check_columns(at, x, "at")
+    x, scores = take_sample(x, score, backend)
+    at = None if at is None else points_like(x, at, "at")
     return through_pairs(lambda pairs: pairs.witness(at), x, scores, kernel, backend, progress, check_finite)
 
 
-def _columns(x: Tensor, score: Any, y: Any, score_y: Any, backend: BackendName) -> tuple[Tensor, Tensor] | None:
+def _columns(
+    x: Tensor, given: Any, score: Any, y: Any, score_y: Any, backend: BackendName
+) -> tuple[Tensor, Tensor] | None:
     if y is None:
         if score_y is not None:
             raise ValueError("score_y was given without y")
         return None
-    y = points_like(x, y, "y")
+    check_columns(y, given, "y")
     if score_y is None:
         if not is_model(score):
             raise ValueError("y needs score_y, since score is an array of the scores at x")
         score_y = score
-    return y, scores_at(y, score_y, backend, "score_y")
+    y, score_y = adapted(y, score_y, "score_y")
+    y = points_like(x, y, "y")
+    return y, scores_at(y, score_y if is_model(score_y) else _as_rows(score_y, y), backend, "score_y")
+
+
+def _as_rows(scores: Any, y: Tensor) -> Tensor:
+    scores = as_companion(scores, "score_y", y)
+    return scores.flatten(1) if scores.ndim > 2 else scores

@@ -14,10 +14,11 @@ from stein_ext._util.spacing import evenly_spaced, reference_rows
 from stein_ext._util.windows import TRIANGLE, Window
 from stein_ext.distributed import _blocks
 from stein_ext.distributed._shards import Ranks, Shards, own_device
-from stein_ext.gof._preamble import as_chains, finite_scores
+from stein_ext.gof._preamble import as_chains
 from stein_ext.kernels import MEDIAN_POINTS, Kernel, Whitened, as_kernel
 from stein_ext.kernels.base import Reference
 from stein_ext.kernels.default import choose_kernel, resolve_kernel
+from stein_ext.models.samples import adapted, finite_scores
 
 Facts = dict[str, Any]  # what all the ranks must agree on
 
@@ -81,6 +82,7 @@ class SharedSample:
         return resolved[0]
 
     def _check(self, x: Any, score: Any, weights: Any, chains: bool, facts: Facts) -> tuple[int, Facts]:
+        x, score = adapted(x, score)
         self.x, self.weights = as_real_tensor(x, "x").detach(), None
         if self.x.ndim and not len(self.x):
             return 0, facts

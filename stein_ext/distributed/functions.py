@@ -14,9 +14,10 @@ from stein_ext._util.windows import Window
 from stein_ext.distributed import _blocks
 from stein_ext.distributed._sample import Facts, SharedSample
 from stein_ext.gof import SteinTestResult
-from stein_ext.gof._preamble import check_size
-from stein_ext.gof._resampling.autocorrelation import warn_if_autocorrelated
+from stein_ext.gof._dependence import warn_if_dependent, warn_if_misarranged
+from stein_ext.gof._preamble import carries_warnings, check_size
 from stein_ext.gof._resampling.bootstrap import Bootstrap, BootstrapName
+from stein_ext.gof._resampling.draws import USUAL_DRAWS
 from stein_ext.kernels import Kernel
 
 
@@ -90,12 +91,13 @@ def _normalisers(sample: SharedSample, unbiased: bool) -> tuple[float, float]:
     return largest, mass
 
 
+@carries_warnings
 def ksd_test(
     x: Any,
     score: Any,
     kernel: Kernel | None = None,
     *,
-    n_resamples: int = 1000,
+    n_resamples: int = USUAL_DRAWS,
     bootstrap: BootstrapName = "rademacher",
     flip_probability: float | None = None,
     alpha: float = 0.05,
@@ -121,18 +123,21 @@ def ksd_test(
     test, n, device = sample.facts["the bootstrap"], sample.n, sample.x.device
     chain_length = sample.facts.get("the length of the chains") or n
     check_size(chain_length)
+    lengths = [chain_length] * (n // chain_length)
 
     def prepare() -> int:
         test.check_fits(min(n, 2 * n // sample.ranks.count), device)
-        if bootstrap != "markov" and len(sample.x) > 1:
-            warn_if_autocorrelated(sample.x)
+        if bootstrap == "markov":
+            warn_if_misarranged(sample.x, sample.scores, lengths[: max(1, len(sample.x) // chain_length)])
+        else:
+            warn_if_dependent(sample.x, sample.scores)
         return _random.draw_seed(generator)
 
     seed, options = sample.ranks.gather(prepare)[0], (backend, progress if sample.ranks.rank == 0 else False)
-    test.adapt_to((sample.everywhere(column).view(-1, chain_length) for column in sample.x.T), n)
+    test.adapt_to((sample.everywhere(column) for column in sample.x.T), lengths)
 
     def block_forms(block: _blocks.Block, window: Window, x: Tensor, scores: Tensor) -> Tensor:
-        multipliers = torch.cat([test.multipliers(seed, rows, n, chain_length, device) for rows in block.ranges])
+        multipliers = torch.cat([test.multipliers(seed, rows, lengths, device) for rows in block.ranges])
         return Pairs(x, scores, sample.kernel, *options).forms(multipliers, window)
 
     def block_total(_: _blocks.Block, window: Window, x: Tensor, scores: Tensor) -> Tensor:

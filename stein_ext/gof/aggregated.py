@@ -10,8 +10,9 @@ from stein_ext._pairs import Pairs
 from stein_ext._util import random as _random
 from stein_ext._util.inputs import BackendName, as_real_tensor
 from stein_ext._util.progress import Progress
-from stein_ext.gof._preamble import take_input
+from stein_ext.gof._preamble import carries_warnings, take_input
 from stein_ext.gof._resampling.bootstrap import Bootstrap
+from stein_ext.gof._resampling.draws import USUAL_DRAWS
 from stein_ext.gof.results import AggregatedResult
 from stein_ext.kernels import Kernel, as_kernel
 from stein_ext.kernels.base import widened
@@ -20,13 +21,14 @@ from stein_ext.kernels.base import widened
 _BANDWIDTH_FACTORS = [16 ** (power / 9 - 1) for power in range(10)]
 
 
+@carries_warnings
 def aggregated_ksd_test(
     x: Any,
     score: Any,
     kernel: Kernel | None = None,
     *,
     bandwidths: Any = None,
-    n_resamples: int = 1000,
+    n_resamples: int = USUAL_DRAWS,
     bootstrap: Literal["rademacher", "markov"] = "rademacher",
     flip_probability: float | None = None,
     alpha: float = 0.05,
@@ -47,7 +49,7 @@ def aggregated_ksd_test(
     )
     # Given bandwidths are in the units of x, so they name the kernel.
     x, n, kernel = given.x, given.n, given.kernel(kernel if bandwidths is None else as_kernel(kernel))
-    test.adapt_to(given.columns(), n)
+    test.adapt_to(given.x.T, given.lengths)
     test.check_fits(n, x.device)
     if bandwidths is None:
         kernels = [widened(kernel, factor, x) for factor in _BANDWIDTH_FACTORS]
@@ -56,7 +58,7 @@ def aggregated_ksd_test(
         if bandwidths.ndim != 1 or len(bandwidths) == 0:
             raise ValueError(f"bandwidths must be a non-empty list of numbers, but has shape {tuple(bandwidths.shape)}")
         kernels = [kernel.with_bandwidth(bandwidth) for bandwidth in bandwidths.tolist()]
-    signs = test.multipliers(_random.draw_seed(generator), range(n), n, given.chain_length, x.device)
+    signs = test.multipliers(_random.draw_seed(generator), range(n), given.lengths, x.device)
     singles = []
     with Progress("aggregated test", progress, len(kernels)) as bar:
         for single in kernels:

@@ -9,12 +9,15 @@ from torch import Tensor
 
 from stein_ext._pairs import Pairs
 from stein_ext._util import random as _random
-from stein_ext._util.checks import ResultOverflowError, check_fits, is_finite
+from stein_ext._util.checks import ResultOverflowError, is_finite
 from stein_ext._util.inputs import BackendName, as_count, as_number
+from stein_ext._util.labels import check_columns
+from stein_ext._util.memory import check_fits
 from stein_ext._util.progress import Progress
 from stein_ext._util.ranges import cut, slices
 from stein_ext.discrepancies import points_like
-from stein_ext.gof._preamble import take_input
+from stein_ext.gof._preamble import carries_warnings, take_input, warn_if_native
+from stein_ext.gof._resampling.draws import USUAL_DRAWS, draws_for
 from stein_ext.gof.results import FSSDResult
 from stein_ext.kernels import Kernel, as_kernel
 from stein_ext.kernels.base import follows_the_median, widened
@@ -26,6 +29,7 @@ _STEPS, _RATE = 40, 0.2
 _FIRST_FACTOR = 1 / 8  # at the median itself, all the locations see much the same
 
 
+@carries_warnings
 def fssd_test(
     x: Any,
     score: Any,
@@ -34,7 +38,7 @@ def fssd_test(
     locations: Any = 10,
     optimise: bool | None = None,
     train_fraction: float = 0.2,
-    n_resamples: int = 1000,
+    n_resamples: int = USUAL_DRAWS,
     alpha: float = 0.05,
     generator: torch.Generator | None = None,
     backend: BackendName = "auto",
@@ -49,10 +53,12 @@ def fssd_test(
     the default for drawn ones, they and a `"median"` bandwidth are tuned for power on `train_fraction` of
     the rows, which the test then leaves out. The result's `locations` show where the model is wrong.
     """
-    draws = as_count(n_resamples, "n_resamples")
+    draws = draws_for(n_resamples, alpha)
     given = take_input(
         x, score, alpha=alpha, backend=backend, generator=generator, progress=progress, least=_FEWEST_POINTS
     )
+    warn_if_native(backend, "fssd_test")
+    check_columns(locations, x, "locations")
     x, scores = given.x, given.scores
     (n, d), tune_bandwidth = x.shape, follows_the_median(as_kernel(kernel))
     drawn = not isinstance(locations, list | tuple) and getattr(locations, "ndim", 0) == 0

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from stein_ext._util.checks import check_finite
 from stein_ext._util.inputs import BackendName
-from stein_ext.gof._preamble import take_input
+from stein_ext.gof._preamble import carries_warnings, take_input
 from stein_ext.gof.results import CriticResult, upper_tail
 from stein_ext.learned.operators import Field, Trace, check_critic_options, operator_and_field
 from stein_ext.learned.training import t_statistic
@@ -15,6 +15,7 @@ from stein_ext.learned.training import t_statistic
 FEWEST_FOR_T = 10  # below this, t is too far from normal
 
 
+@carries_warnings
 def stein_identity_test(
     x: Any,
     score: Any,

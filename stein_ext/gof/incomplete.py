@@ -6,13 +6,14 @@ import torch
 
 from stein_ext._pairs import Pairs, whole_tiles
 from stein_ext._util import random as _random
-from stein_ext._util.checks import check_fits
 from stein_ext._util.inputs import BackendName, as_count
+from stein_ext._util.memory import check_fits
 from stein_ext._util.progress import Progress
 from stein_ext._util.ranges import cut
 from stein_ext._util.windows import Window
-from stein_ext.gof._preamble import take_input
+from stein_ext.gof._preamble import carries_warnings, take_input
 from stein_ext.gof._resampling import multipliers as _multipliers
+from stein_ext.gof._resampling.draws import USUAL_DRAWS, draws_for, warn_if_powerless
 from stein_ext.gof._streaming import rows_at_once
 from stein_ext.gof.results import ResampledResult
 from stein_ext.kernels import Kernel
@@ -20,13 +21,14 @@ from stein_ext.kernels import Kernel
 _DEFAULT_PAIRS = 2 * 10**8
 
 
+@carries_warnings
 def incomplete_ksd_test(
     x: Any,
     score: Any,
     kernel: Kernel | None = None,
     *,
     subdiagonals: int | None = None,
-    n_resamples: int = 1000,
+    n_resamples: int = USUAL_DRAWS,
     alpha: float = 0.05,
     generator: torch.Generator | None = None,
     backend: BackendName = "auto",
@@ -37,11 +39,15 @@ def incomplete_ksd_test(
     The statistic is the mean of u over those pairs, and the null is the Rademacher bootstrap.
     `subdiagonals` defaults to the paper's 200, and falls to 20 as n grows from 10⁶ to 10⁷.
     """
-    draws = as_count(n_resamples, "n_resamples")
-    given = take_input(x, score, alpha=alpha, backend=backend, generator=generator, progress=progress)
-    x, scores, n, kernel = given.x, given.scores, given.n, given.kernel(kernel)
-    default = min(200, max(20, _DEFAULT_PAIRS // n))
-    band = min(n - 1, default if subdiagonals is None else as_count(subdiagonals, "subdiagonals"))
+    draws = draws_for(n_resamples, alpha)
+    chosen = None if subdiagonals is None else as_count(subdiagonals, "subdiagonals")
+
+    def band_for(n: int) -> int:
+        return min(n - 1, chosen or min(200, max(20, _DEFAULT_PAIRS // n)))
+
+    given = take_input(x, score, alpha=alpha, backend=backend, generator=generator, progress=progress, band=band_for)
+    x, scores, n, kernel, band = given.x, given.scores, given.n, given.kernel(kernel), band_for(given.n)
+    warn_if_powerless(0.5 ** (n - 1), given.alpha, n)
     overlap = whole_tiles(band)
     step = max(overlap, rows_at_once(x, draws / 4))
     check_fits(draws * (min(n, overlap + step) // 8 + 64), x.device, f"n_resamples={draws:,}")

@@ -8,18 +8,20 @@ import torch
 from stein_ext._pairs import Pairs
 from stein_ext._util import random as _random
 from stein_ext._util.inputs import BackendName
-from stein_ext.gof._preamble import take_input
+from stein_ext.gof._preamble import carries_warnings, take_input
 from stein_ext.gof._resampling.bootstrap import Bootstrap, BootstrapName
+from stein_ext.gof._resampling.draws import USUAL_DRAWS
 from stein_ext.gof.results import ResampledResult
 from stein_ext.kernels import Kernel
 
 
+@carries_warnings
 def ksd_test(
     x: Any,
     score: Any,
     kernel: Kernel | None = None,
     *,
-    n_resamples: int = 1000,
+    n_resamples: int = USUAL_DRAWS,
     bootstrap: BootstrapName = "rademacher",
     flip_probability: float | None = None,
     alpha: float = 0.05,
@@ -47,9 +49,9 @@ def ksd_test(
         x, score, alpha=alpha, backend=backend, generator=generator, progress=progress, chains=bootstrap == "markov"
     )
     n, device = given.n, given.x.device
-    test.adapt_to(given.columns(), n)
+    test.adapt_to(given.x.T, given.lengths)
     test.check_fits(n, device)
     kernel = given.kernel(kernel)
     pairs = Pairs(given.x, given.scores, kernel, backend, progress)
-    multipliers = test.multipliers(_random.draw_seed(generator), range(n), n, given.chain_length, device)
+    multipliers = test.multipliers(_random.draw_seed(generator), range(n), given.lengths, device)
     return test.result(partial(pairs.forms, multipliers), pairs.total, n, kernel)

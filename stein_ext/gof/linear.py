@@ -4,11 +4,13 @@ from typing import Any
 
 from stein_ext._pairs import Pairs
 from stein_ext._util.inputs import BackendName
-from stein_ext.gof._preamble import take_input
+from stein_ext.gof._preamble import carries_warnings, take_input, warn_if_native
+from stein_ext.gof._resampling.draws import warn_if_powerless
 from stein_ext.gof.results import SteinTestResult, upper_tail
 from stein_ext.kernels import Kernel
 
 
+@carries_warnings
 def linear_ksd_test(
     x: Any, score: Any, kernel: Kernel | None = None, *, alpha: float = 0.05, backend: BackendName = "auto"
 ) -> SteinTestResult:
@@ -18,6 +20,8 @@ def linear_ksd_test(
     standard normal.
     """
     given = take_input(x, score, alpha=alpha, backend=backend)
+    warn_if_native(backend, "linear_ksd_test")
+    warn_if_powerless(upper_tail((given.n // 2) ** 0.5), given.alpha, given.n)
     x, scores, kernel, m = given.x, given.scores, given.kernel(kernel), given.n // 2
     values = Pairs(x[:m], scores[:m], kernel, backend).paired((x[m : 2 * m], scores[m : 2 * m]))
     statistic, largest = values.mean().item(), values.abs().max()

@@ -3,20 +3,22 @@
 import copy
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
+from itertools import pairwise
 from typing import Any, Literal
 
 import torch
 from torch import nn
 
 from stein_ext._util import random as _random
-from stein_ext._util.inputs import BackendName, as_count, as_number, as_points, as_positive, check_choice
+from stein_ext._util.inputs import BackendName, as_count, as_number, as_positive, check_choice
+from stein_ext._util.memory import check_fits
 from stein_ext._util.progress import Progress
-from stein_ext.gof._preamble import take_input
+from stein_ext.gof._preamble import carries_warnings, take_input
 from stein_ext.gof.identity import FEWEST_FOR_T, t_of
 from stein_ext.gof.results import CriticResult, upper_tail
 from stein_ext.learned import AffineCritic, MLPCritic
-from stein_ext.learned.critics import Units
+from stein_ext.learned._own_randomness import WithOwnRandomness
+from stein_ext.learned.critics import Critic, Units
 from stein_ext.learned.operators import Trace
 from stein_ext.learned.training import Objective, Recipe, TrainingCurves, train
 
@@ -25,6 +27,7 @@ SPLIT = (0.6, 0.1, 0.3)
 AFFINE_SPLIT = (0.5, 0.0, 0.5)
 
 
+@carries_warnings
 def lsd_test(
     x: Any,
     score: Any,
@@ -65,29 +68,30 @@ def lsd_test(
     penalty = as_positive(penalty, "penalty")
     steps, batch_size = as_count(steps, "steps"), as_count(batch_size, "batch_size", 2)
     recipe = Recipe(steps, batch_size, as_positive(learning_rate, "learning_rate"), objective, trace)
-    x, affine = as_points(x), critic == "affine"
+    given = take_input(x, score, alpha=alpha, backend=backend, generator=generator, progress=progress, least=1)
+    x, affine = given.x, critic == "affine"
     sizes = split_sizes(len(x), (AFFINE_SPLIT if affine else SPLIT) if split is None else split)
-    given = take_input(x, score, alpha=alpha, backend=backend, generator=generator, progress=progress)
 
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast(x.device.type, enabled=False):
         order = _random.permutation(len(x), x, generator)
         training, validation, test = zip(given.x[order].split(sizes), given.scores[order].split(sizes), strict=True)
         curves: TrainingCurves | None = None
         trained: nn.Module
+        working: nn.Module
         if affine:
-            trained = AffineCritic.fit(*training)
+            trained = working = AffineCritic.fit(*training)
         else:
             units = Units.of(*training)
             if isinstance(critic, nn.Module):
                 trained = copy.deepcopy(critic).to(x)
+                seed = _random.draw_seed(generator)
+                working = trained if isinstance(trained, Critic) else WithOwnRandomness(trained, seed, x.device)
             else:
-                trained = MLPCritic(x.shape[1], hidden, generator=generator).adopt(units)
-            # A user's module may have dropout, which draws from the global generators.
-            seed = _random.draw_seed(generator) if isinstance(critic, nn.Module) else None
-            lent = nullcontext() if seed is None else _random.seeded_globally(seed, x.device)
-            with Progress("training the critic", progress, steps) as bar, lent:
-                curves = train(trained, training, validation, units, penalty, recipe, generator, bar)
-        t = t_of(*test, trained.eval(), trace, generator)
+                _check_training_fits(x, hidden, max(sizes))
+                trained = working = MLPCritic(x.shape[1], hidden, generator=generator).adopt(units)
+            with Progress("training the critic", progress, steps) as bar:
+                curves = train(working, training, validation, units, penalty, recipe, generator, bar)
+        t = t_of(*test, working.eval(), trace, generator)
     name = critic if isinstance(critic, str) else type(critic).__name__
     return CriticResult(
         method=f"LSD test ({name} critic)",
@@ -98,6 +102,13 @@ def lsd_test(
         critic=trained,
         curves=curves,
     )
+
+
+def _check_training_fits(x: torch.Tensor, hidden: Any, rows: int) -> None:
+    widths = [as_count(width, "hidden") for width in (hidden if isinstance(hidden, Sequence) else [hidden])]
+    weights = sum(a * b for a, b in pairwise([x.shape[1], *widths, x.shape[1]]))
+    # The weights, their gradients, Adam's two moments and the best copy; and a few activations of each row.
+    check_fits(x.element_size() * (7 * weights + 6 * rows * sum(widths)), x.device, f"training with hidden={hidden}")
 
 
 def split_sizes(n: int, split: Any) -> list[int]:

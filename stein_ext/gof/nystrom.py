@@ -9,28 +9,31 @@ from torch import Tensor
 
 from stein_ext._pairs import Pairs
 from stein_ext._util import random as _random
-from stein_ext._util.checks import check_fits
 from stein_ext._util.inputs import BackendName, as_count
+from stein_ext._util.memory import check_fits
 from stein_ext._util.packing import unpack
 from stein_ext._util.progress import Progress
 from stein_ext._util.ranges import cut, slices
-from stein_ext.gof._preamble import take_input
+from stein_ext.gof._preamble import carries_warnings, take_input
 from stein_ext.gof._resampling.autocorrelation import MarkovPlan
 from stein_ext.gof._resampling.bootstrap import Bootstrap
+from stein_ext.gof._resampling.draws import AtLeast
 from stein_ext.gof._streaming import rows_at_once
 from stein_ext.gof.results import ResampledResult
 from stein_ext.kernels import Kernel
 
 _MOST_STRETCHES = 8
+_USUAL_DRAWS = AtLeast(500)
 
 
+@carries_warnings
 def nystrom_ksd_test(
     x: Any,
     score: Any,
     kernel: Kernel | None = None,
     *,
     landmarks: Any = None,
-    n_resamples: int = 500,
+    n_resamples: int = _USUAL_DRAWS,
     bootstrap: Literal["rademacher", "markov"] = "rademacher",
     flip_probability: float | None = None,
     alpha: float = 0.05,
@@ -49,7 +52,7 @@ def nystrom_ksd_test(
         x, score, alpha=alpha, backend=backend, generator=generator, progress=progress, chains=bootstrap == "markov"
     )
     x, scores, n, kernel = given.x, given.scores, given.n, given.kernel(kernel)
-    test.adapt_to(given.columns(), n)
+    test.adapt_to(given.x.T, given.lengths)
     draws = test.draws
     chosen = _landmark_rows(landmarks, x, generator)
     m, step = len(chosen), rows_at_once(x, 12 * draws)
@@ -61,7 +64,7 @@ def nystrom_ksd_test(
         pairs = Pairs(z, z_scores, kernel, backend)
         same_signs = torch.ones(1 + draws, dtype=torch.bool, device=x.device)
         for rows in cut(n, step):
-            signs = unpack(test.multipliers(seed, rows, n, given.chain_length, x.device), len(rows), x.dtype)
+            signs = unpack(test.multipliers(seed, rows, given.lengths, x.device), len(rows), x.dtype)
             part = slice(rows.start, rows.stop)
             sums += pairs.matvec(signs, (x[part], scores[part]))
             same_signs &= signs.amin(0) > 0

@@ -24,6 +24,7 @@ class SteinTestResult:
     n: int
     kernel: Kernel | None = None  # with the bandwidth that was used
     null_distribution: Tensor | None = field(default=None, repr=False)  # the resampled statistics
+    warnings: tuple[str, ...] = ()  # the reasons to doubt the verdict
     # Released here, so every result takes and answers these. A test's new fields go in its own class alone.
     critic: Callable[[Tensor], Tensor] | None = field(default=None, repr=False)
     curves: TrainingCurves | None = field(default=None, repr=False)
@@ -55,6 +56,7 @@ class SteinTestResult:
                 f"probability {self.flip_probability:.3g}; the autocorrelation time is {self.autocorrelation_time:.3g}"
             )
         lines = [f"  {name:<10} {value}" for name, value in rows.items()]
+        lines += [f"  {'warning':<10} {message}" for message in self.warnings]
         return "\n".join([f"{self.method}: {verdict} at alpha = {self.alpha:g}", *lines])
 
 

@@ -1,9 +1,10 @@
 """What all kernels share, and their sums and multiples."""
 
 import copy
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,9 +13,11 @@ from stein_ext import _ops
 from stein_ext._util.checks import is_concrete
 from stein_ext._util.inputs import BackendName, as_batch, as_points, as_positive, as_real_tensor, check_run_options
 from stein_ext._util.metric import factorise
+from stein_ext._util.warn import warn
 from stein_ext.kernels.bandwidth import Bandwidth, as_bandwidth, bandwidths_for
 
 _Self = TypeVar("_Self", bound="Kernel")
+_FORMULAS = ("__call__", "forward", "evaluate", "eval", "k", "kernel", "phi", "profile", "_profile")
 
 
 class Reference(NamedTuple):
@@ -55,6 +58,19 @@ class Kernel:
     bandwidth: Bandwidth
     preconditioner: Tensor | None
     __array_ufunc__ = None  # or a NumPy number would take the kernel for an array
+    _own_methods: ClassVar[tuple[str, ...]] = ()  # of a user's subclass, which the kernels would never call
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__.partition(".")[0] == "stein_ext":
+            return
+        methods = {name: value for name, value in vars(cls).items() if inspect.isfunction(value)}
+        cls._own_methods += tuple(
+            name
+            for name, method in methods.items()
+            if name in _FORMULAS or (name[0] != "_" and not hasattr(Kernel, name) and method.__code__.co_argcount > 1)
+        )
+        if all(base is Kernel or base.__module__.partition(".")[0] != "stein_ext" for base in cls.__mro__):
+            cls._own_methods += ("__call__",)  # it can have no formula but its own
 
     def __init__(self, bandwidth: Bandwidth = "median", *, preconditioner: Any = None) -> None:
         if preconditioner is not None:
@@ -214,6 +230,11 @@ def checked_kernel(kernel: Any) -> Kernel:
             f"kernel must be an instance of one of stein_ext's kernels, such as IMQ(), not {kernel!r}. "
             "Radial takes a formula of your own"
         )
+    if kernel._own_methods:
+        title, remedy = type(kernel).__name__, "Radial takes a formula of your own"
+        if any(name in _FORMULAS for name in kernel._own_methods):
+            raise TypeError(f"{title} is a subclass with its own formula, which the kernels cannot call. {remedy}")
+        warn(f"{title}.{kernel._own_methods[0]} is never called: only the base class's formula is used. {remedy}.")
     return kernel
 
 

@@ -39,7 +39,7 @@ class Tilted(Wrapper):
         """w and ∇ log w at `x`, which is (batch, n, d)."""
 
         def total(points: Tensor) -> tuple[Tensor, Tensor]:
-            values = self.weight(points)
+            values = self.weight(points.clone())
             if not isinstance(values, Tensor) or values.shape not in (points.shape[:1], (len(points), 1)):
                 got = f"shape {tuple(values.shape)}" if isinstance(values, Tensor) else f"a {type(values).__name__}"
                 raise ValueError(f"weight must return a tensor of shape ({len(points)},), but returned {got}")

@@ -3,14 +3,16 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from stein_ext._util.inputs import as_count, check_generator
+from stein_ext._util.memory import check_fits
 from stein_ext._util.random import normal
 from stein_ext._util.spacing import lower_median
+from stein_ext.models import take_sample
 
 # Coordinates whose scales are within this factor of the typical one count alike.
 _COMPARABLE = 3.0
@@ -76,6 +78,8 @@ class MLPCritic(Critic):
         if len(widths) not in (1, 2):
             raise ValueError(f"hidden must give one or two layers, not {len(widths)}; pass any nn.Module for more")
         sizes, like = [as_count(d, "d"), *widths, d], torch.empty(())
+        count = math.prod(batch) * sum(a * b for a, b in pairwise(sizes))
+        check_fits(8 * count, like.device, f"a critic with hidden={hidden} in {d:,} dimensions")
         weights = [normal((*batch, *shape), like, generator) / math.sqrt(shape[0]) for shape in pairwise(sizes)]
         weights[-1] *= 0.1  # start near f = 0
         biases = [0.5 * normal((*batch, 1, width), like, generator) for width in widths]
@@ -123,11 +127,14 @@ class AffineCritic(Critic):
             self.register_buffer(name, value)
 
     @classmethod
-    def fit(cls, x: Tensor, scores: Tensor, *, ridge: float = 3.0) -> "AffineCritic":
+    def fit(cls, x: Any, scores: Any, *, ridge: float = 3.0) -> "AffineCritic":
         """The ridge estimate of s_model - s_data, from `(..., n, d)` points and the model's scores.
 
         A = (C + ρI)⁻¹(mean[(x - x̄)sᵀ] + I), with C the covariance and ρ = ridge · tr(C) / d.
         """
+        x, scores = take_sample(x, scores, "auto", batched=True)
+        size = 5 * 8 * x.shape[:-2].numel() * x.shape[-1] ** 2
+        check_fits(size, x.device, f"an affine critic in {x.shape[-1]:,} dimensions", "; use an MLP critic")
         units = Units.of(x, scores)
         (n, d), balance = x.shape[-2:], units.balance.double()
         centred, scores = (x.double() - units.centre) / balance, scores.double() * balance

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from stein_ext._util import random as _random
 from stein_ext._util.autograd import with_autograd
-from stein_ext._util.inputs import BackendName, as_number, as_points, check_choice, check_generator, check_run_options
+from stein_ext._util.inputs import BackendName, as_number, check_choice, check_generator, check_run_options
 from stein_ext.learned.critics import Critic
-from stein_ext.models import scores_at
+from stein_ext.models import take_sample
 
 Trace = Literal["exact", "hutchinson"]
 Field = Callable[[Tensor], Tensor]
@@ -62,8 +62,7 @@ def _evaluate(
 ) -> tuple[Tensor, Tensor]:
     check_run_options(backend)
     check_critic_options(critic, trace, generator)
-    x = as_points(x)
-    return operator_and_field(x, scores_at(x, score, backend), critic, trace, generator)
+    return operator_and_field(*take_sample(x, score, backend), critic, trace, generator)
 
 
 def check_critic_options(critic: Any, trace: Any, generator: Any) -> None:
@@ -102,7 +101,7 @@ def _check_field(field: Any, x: Tensor) -> None:
 
 def _by_autograd(critic: Field, x: Tensor, trace: Trace, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
     def checked(points: Tensor) -> Tensor:
-        field = critic(points)
+        field = critic(points.clone())
         _check_field(field, points)
         if not field.requires_grad and (field != field[:1]).any():
             raise ValueError("critic must be computed from x by differentiable torch operations")

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from stein_ext import _ops
 from stein_ext._util import random as _random
-from stein_ext._util.checks import check_finite, check_fits
+from stein_ext._util.checks import check_finite
 from stein_ext._util.inputs import (
     BackendName,
     as_batch,
@@ -18,6 +18,7 @@ from stein_ext._util.inputs import (
     check_generator,
     check_run_options,
 )
+from stein_ext._util.memory import check_fits
 from stein_ext._util.progress import Progress
 
 

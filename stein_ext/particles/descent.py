@@ -12,7 +12,7 @@ from stein_ext._util.inputs import BackendName, as_count, as_points, check_run_o
 from stein_ext._util.progress import Progress
 from stein_ext.discrepancies import ksd_squared
 from stein_ext.kernels import Kernel, as_kernel
-from stein_ext.models import scores_at
+from stein_ext.models import adapted, scores_at
 from stein_ext.particles._swarm import check_is_model
 
 
@@ -58,6 +58,7 @@ def ksd_descent(
     """
     check_run_options(backend, progress)
     check_is_model(score)
+    x0, score = adapted(x0, score)
     steps, x = as_count(steps, "steps", 0), as_points(x0, "x0").detach().clone()
     kernel = as_kernel(kernel).resolved(x, backend=backend)
     if steps == 0:

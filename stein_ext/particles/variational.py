@@ -1,6 +1,6 @@
 """Stein variational gradient descent."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from stein_ext._util.progress import Progress
 from stein_ext._util.warn import warn
 from stein_ext.discrepancies import witness
 from stein_ext.kernels import Kernel
+from stein_ext.models import adapted
 from stein_ext.particles._arrival import Arrival
 from stein_ext.particles._swarm import Swarm, check_is_model
 
@@ -46,6 +47,8 @@ def svgd(
     check_is_model(score)
     if not (callback is None or callable(callback)):
         raise TypeError(f"callback must be a function of the step and the particles, not {callback!r}")
+    if not isinstance(x0, Mapping):
+        x0, score = adapted(x0, score)
     steps, step_size, swarm = as_count(steps, "steps", 0), as_positive(step_size, "step_size"), Swarm(x0)
     optimiser, arrival = _optimiser(optimizer, swarm.parameters), Arrival(swarm.points(), steps)
     has_gradients = torch.is_grad_enabled()

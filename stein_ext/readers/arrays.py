@@ -1,18 +1,21 @@
 """NumPy's .npy and .npz files. Nothing is ever unpickled."""
 
+import os
 import tokenize
 import zipfile
 import zlib
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from stein_ext._util.checks import check_finite
 from stein_ext._util.inputs import as_real_tensor
+from stein_ext._util.memory import check_fits
 from stein_ext.readers.draws import File
 
-_DAMAGE = ValueError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error, tokenize.TokenError
+_DAMAGE = ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, tokenize.TokenError
 
 
 def read_array(path: File, name: str | None = None) -> Tensor:
@@ -26,6 +29,7 @@ def read_array(path: File, name: str | None = None) -> Tensor:
 def read_named(path: File, name: str | None, usual: Sequence[str], or_only: bool, advice: str) -> Tensor:
     """Without a `name`, takes the array that has a `usual` one or, with `or_only`, the only array."""
     array, names = None, None
+    check_fits(os.path.getsize(path), torch.device("cpu"), f"reading {path}", within_limits=True)
     try:
         with open(path, "rb") as file:
             loaded = np.load(file, allow_pickle=False)
@@ -36,6 +40,8 @@ def read_named(path: File, name: str | None, usual: Sequence[str], or_only: bool
                 matches = [key for key in names if key == name or (name is None and key.lower() in usual)]
                 matches = matches or (names if name is None and or_only else [])
                 array = loaded[matches[0]] if len(matches) == 1 else None
+    except MemoryError as error:
+        raise ValueError(f"{path} is too large for the memory that is left, or damaged: {error}") from error
     except _DAMAGE as error:
         if "pickle" in str(error):
             raise ValueError(f"{path} is not a NumPy array of numbers; pickled objects are never loaded") from None

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,8 +11,8 @@ File = str | os.PathLike[str]
 
 
 class Draws(NamedTuple):
-    x: Tensor  # (chains, n, d)
-    score: Tensor
+    x: Any  # a (chains, n, d) tensor, or a list of (n, d) tensors if the chains differ in length
+    score: Any
     names: tuple[str, ...] | None  # of the coordinates, where the file has them
     from_stan: bool = False
 
@@ -21,9 +21,20 @@ class Draws(NamedTuple):
         """How many each chain had, where the source says. It is no field, since programs unpack the four."""
         return getattr(self, "_divergences", None)
 
+    @property
+    def dropped_columns(self) -> tuple[str, ...]:
+        """Those of a text file that were taken to name its rows."""
+        return getattr(self, "_dropped_columns", ())
+
     def with_divergences(self, counts: Iterable[int] | None) -> "Draws":
+        return self._with(_divergences=None if counts is None else tuple(map(int, counts)))
+
+    def with_dropped_columns(self, names: Iterable[str]) -> "Draws":
+        return self._with(_dropped_columns=tuple(dict.fromkeys(names)))
+
+    def _with(self, **attributes: Any) -> "Draws":
         draws = _DrawsWithRoom(*self)
-        vars(draws)["_divergences"] = None if counts is None else tuple(map(int, counts))
+        vars(draws).update(getattr(self, "__dict__", {}) | attributes)
         return draws
 
 
@@ -52,14 +63,17 @@ def join(paths: Sequence[File], parts: Sequence[Draws]) -> Draws:
     check_agreement(paths, parts)
     first = parts[0]
     for path, part in zip(paths, parts, strict=True):
-        if part.x.shape[1:] != first.x.shape[1:]:
+        if part.x.shape[2] != first.x.shape[2]:
             raise ValueError(
-                f"chains must have one shape, but {path} has {describe(part.x[0])} and {paths[0]} has "
+                f"chains must have the same columns, but {path} has {describe(part.x[0])} and {paths[0]} has "
                 f"{describe(first.x[0])}"
             )
     if len(parts) == 1:
         return first
-    draws = first._replace(x=torch.cat([part.x for part in parts]), score=torch.cat([part.score for part in parts]))
+    x, score = ([chain for part in parts for chain in getattr(part, name)] for name in ("x", "score"))
+    gather = torch.stack if len(set(map(len, x))) == 1 else list
+    draws = first._replace(x=gather(x), score=gather(score))
+    draws = draws.with_dropped_columns(name for part in parts for name in part.dropped_columns)
     counts = [count for part in parts for count in part.divergences or ()]
     return draws.with_divergences(counts) if len(counts) == len(draws.x) else draws
 

@@ -70,7 +70,8 @@ def read_draws(
             raise ValueError(f"one array in {path} is given as both the points and their scores")
         if text and score_text and (cause := text.mismatch(score_text)):
             raise ValueError(f"{path} and {source} do not pair up: {cause}")
-        return Draws(x, score, text.names if text else None)
+        dropped = [name for each in (text, score_text) if each for name in each.dropped_names]
+        return Draws(x, score, text.names if text else None).with_dropped_columns(dropped)
 
     return join(files, [read(path, score_files[i] if score_files else None) for i, path in enumerate(files)])
 

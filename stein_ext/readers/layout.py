@@ -93,14 +93,25 @@ def _is_title(row: list[str], numbers_are_whole: bool) -> bool:
     return len(values) < len(filled) and not numbers_are_whole and all(map(_WHOLE.fullmatch, values))
 
 
+def _may_number_columns(row: list[str], body: list[list[str]]) -> bool:
+    is_distinct = len(set(row)) == len(row) > 1 and all(map(str.isdecimal, row))
+    others = [other for other in body if other is not row]
+    return is_distinct and bool(others) and not any(all(map(_WHOLE.fullmatch, other)) for other in others)
+
+
 def _is_numeric_header(path: File, lines: list[Line], row: list[str], body: list[list[str]], is_top: bool) -> bool:
     """Whether the first of `lines`, whose cells are `row`, is a header of numbers."""
     if len(lines) > 1 and lines[0].text.count('"') == 2 * len(row) > 0 and '"' not in lines[1].text[-3:]:
         return not any("," in cell or "." in cell for cell in row)
     names = row[1:] if row and not row[0] else row
     start = next((i for i in (0, 1) if names and names == [str(i + k) for k in range(len(names))]), None)
-    if start is None or names is not row:
-        return start is not None
+    if names is not row:
+        return start is not None or (is_top and all(map(str.isdecimal, names)))
+    if start is None:
+        if is_top and _may_number_columns(row, body):
+            cause = f"{lines[0].text.strip()[:40]!r} may be values, or the numbers of some columns, as pandas writes"
+            raise problem(path, lines[0].number, f"{cause}: say whether there is a header")
+        return False
     if not is_top or (start == 1 and len(row) == 1):
         return False
     others = [other for other in body if other is not row]

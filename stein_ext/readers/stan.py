@@ -1,6 +1,8 @@
 """CmdStan's diagnostic files: the sampler's columns, then the unconstrained parameters, their momenta and g."""
 
+import os
 import re
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -15,16 +17,48 @@ _ORDINARY_OUTPUT = re.compile(r"\W*(Adaptation terminated|Step size =|start_date
 _ADVICE = "run CmdStan with `output diagnostic_file=FILE`, and pass that file"
 
 
-def read_stan(*paths: File) -> Draws:
-    """One chain per diagnostic file, after warm-up and on the unconstrained scale, with the scores -g."""
-    return join(paths, [stan_draws(read_table(path)) for path in paths])
+def read_stan(*paths: File | Iterable[File]) -> Draws:
+    """One chain per diagnostic file, after warm-up and on the unconstrained scale, with the scores -g.
+
+    The files may also come in one list.
+    """
+    files = [each for path in paths for each in ([path] if isinstance(path, str | os.PathLike) else path)]
+    return join(files, [stan_draws(read_table(path)) for path in files])
 
 
 def is_stan(table: Table) -> bool:
-    return "lp__" in (table.names or ())
+    is_advi = any("time_in_seconds,ELBO" in line for line in [*table.comments, ",".join(table.names or ())])
+    return is_advi or "lp__" in (table.names or ())
+
+
+def _settings(table: Table) -> dict[str, str]:
+    settings = {match[1]: match[2] for comment in table.comments if (match := _SETTING.match(comment))}
+    if "num_samples" not in settings and all(settings.get(name, "").isdecimal() for name in ("iter", "warmup")):
+        samples = int(settings["iter"]) - int(settings["warmup"])  # RStan's count includes the warm-up
+        settings |= {"num_samples": str(samples), "num_warmup": settings["warmup"]}
+    return settings
+
+
+def _check_method(table: Table) -> None:
+    settings, names = _settings(table), table.names or []
+    method = settings.get("method", "sample")
+    if "fixed_param" in (settings.get("algorithm", "").lower(), settings.get("sampler_t", "").lower()):
+        cause = "is from Stan's fixed_param sampler, which moves no parameter and takes no gradient"
+    elif method == "log_prob" or (names[:1] == ["lp__"] and {name[:2] for name in names[1:]} == {"g_"}):
+        cause = "is from Stan's log_prob method: it holds gradients, but not the points at which they were taken"
+    elif is_stan(table) and "lp__" not in names:
+        cause = (
+            "is the diagnostic file of Stan's variational method (ADVI): it holds the ELBO, but no draws or gradients"
+        )
+    elif method in ("variational", "pathfinder", "laplace", "optimize"):
+        cause = f"is from Stan's {method} method, which writes no gradients of its draws"
+    else:
+        return
+    raise ValueError(f"{table.path} {cause}. Pass HMC's diagnostic_file, or a file of points and one of their scores")
 
 
 def stan_draws(table: Table) -> Draws:
+    _check_method(table)
     if table.names is None or not is_stan(table):
         raise ValueError(f"{table.path} is not from CmdStan, since it has no column lp__: {_ADVICE}")
     first = 1 + max(column for column, name in enumerate(table.names) if name.endswith("__"))
@@ -44,7 +78,7 @@ def stan_draws(table: Table) -> Draws:
 
 def _warm_up_rows(table: Table) -> int:
     """No comment marks their end, so they are counted from the settings."""
-    settings = {match[1]: match[2] for comment in table.comments if (match := _SETTING.match(comment))}
+    settings = _settings(table)
     counts = [settings.get(name, "") for name in ("num_samples", "num_warmup", "thin")]
     if not all(map(str.isdecimal, counts)) or "save_warmup" not in settings or int(counts[2]) == 0:
         names = table.names or []

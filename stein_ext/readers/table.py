@@ -1,11 +1,16 @@
 """Parses delimited text into a table of numbers, remembering the line of each row."""
 
+import bz2
+import gzip
 import itertools
+import lzma
 import re
+import zlib
 from array import array
 from collections.abc import Iterable, Iterator
 from csv import Error as CsvError
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +25,18 @@ _COMMENT = re.compile(r'\s*"?(#(?!N/A|[A-Z/0]+[!?])|%|//)')
 _TRAILING_COMMENT = re.compile(r"\s#(?!N/A|[A-Z/0]+[!?])[^\"]*$")
 _INDEX_NAME_IN_COMMENT = re.compile(r"[\s\"]*#[,;\t]")
 _PLAIN_NUMBER = str.maketrans("−dD,", "-ee.")
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+# By how a file begins, once it is read as text.
+_OTHER_FORMATS = {
+    (
+        "CDF\x01",
+        "CDF\x02",
+        "CDF\x05",
+        "\ufffdHDF",
+    ): "NetCDF or HDF5: name it .nc, and read it with from_arviz or read_draws",
+    ("\x1f\ufffd\x08",): "compressed by gzip: end its name in .gz",
+    ("{",): "JSON, such as Pathfinder's diagnostics: a sample needs a row for each draw",
+}
 
 
 class Table(NamedTuple):
@@ -29,6 +46,8 @@ class Table(NamedTuple):
     lines: np.ndarray
     comments: list[str]
     has_labels: bool
+    labels: tuple[str, ...] = ()  # each row's
+    label_names: tuple[str, ...] = ()
 
     def check_finite(self, rows: slice, columns: list[int]) -> None:
         bad = ~np.isfinite(self.values[rows])[:, columns]
@@ -40,6 +59,9 @@ class Table(NamedTuple):
 
 def _significant(path: File, file: Iterable[str], comments: list[str]) -> Iterator[Line]:
     for number, text in enumerate(file, 1):
+        for starts, kind in _OTHER_FORMATS.items() if number == 1 else ():
+            if text.startswith(starts):
+                raise ValueError(f"{path} is not delimited text, but {kind}")
         if "\0" in text:
             raise problem(path, number, "this is not UTF-8 text; save it as that, or as .npy")
         if _COMMENT.match(text) and not _INDEX_NAME_IN_COMMENT.match(text):
@@ -79,7 +101,7 @@ def _check_last_number(path: File, head: list[Line], last: Line, layout: Layout)
         raise problem(path, last.number, cause)
 
 
-def _parse(path: File, lines: Iterator[Line], layout: Layout) -> tuple[np.ndarray, np.ndarray, Line]:
+def _parse(path: File, lines: Iterator[Line], layout: Layout, labels: list[str]) -> tuple[np.ndarray, np.ndarray, Line]:
     values, numbers = array("d"), array("q")
     lines, copies = itertools.tee(lines)
     rows = split((line.text for line in copies), layout.delimiter)
@@ -101,6 +123,8 @@ def _parse(path: File, lines: Iterator[Line], layout: Layout) -> tuple[np.ndarra
         if first and is_number(cells[first - 1].strip()):
             raise problem(path, line.number, f"column {first} has a number here, but labels in other rows")
         numbers.append(line.number)
+        if first:
+            labels.append(" ".join(cell.strip() for cell in cells[:first]))
     return np.frombuffer(values).reshape(len(numbers), -1), np.frombuffer(numbers, np.int64), line
 
 
@@ -110,9 +134,17 @@ def read_table(
     check_choice(delimiter, "delimiter", (None, *DELIMITERS))
     check_choice(decimal, "decimal", (None, ".", ","))
     check_choice(header, "header", (None, True, False))
+    try:
+        return _read(path, delimiter, decimal, header)
+    except (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError) as error:
+        raise ValueError(f"{path} is damaged, cut short or not compressed as its name says: {error}") from error
+
+
+def _read(path: File, delimiter: str | None, decimal: str | None, header: bool | None) -> Table:
     comments: list[str] = []
+    labels: list[str] = []
     # Only names and comments can hold other characters than ASCII's, so theirs need not be valid.
-    with open(path, encoding="utf-8-sig", errors="replace") as file:
+    with _OPENERS.get(Path(path).suffix.lower(), open)(path, "rt", encoding="utf-8-sig", errors="replace") as file:
         lines, head, size = _significant(path, file, comments), [], 0
         for line in lines:
             head.append(line)
@@ -120,9 +152,11 @@ def read_table(
             if len(head) >= (_LINES_INSPECTED if size < _CHARACTERS_INSPECTED else 12):
                 break
         if not head:
-            raise ValueError(f"{path} has no rows")
+            raise ValueError(f"{path} has no rows" + ", only comments" * bool(comments))
         layout = find_layout(path, head, delimiter, decimal, header)
         head = head[layout.first_row :]
-        values, numbers, last = _parse(path, itertools.chain(head, lines), layout)
+        values, numbers, last = _parse(path, itertools.chain(head, lines), layout, labels)
     _check_last_number(path, head, last, layout)
-    return Table(path, values, layout.names and layout.names[layout.labels :], numbers, comments, layout.labels > 0)
+    names, count = layout.names, layout.labels
+    label_names = tuple(names[:count] if names else [""] * count)
+    return Table(path, values, names and names[count:], numbers, comments, count > 0, tuple(labels), label_names)

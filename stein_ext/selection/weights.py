@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from stein_ext._pairs import Pairs
-from stein_ext._util.inputs import BackendName, as_count, as_points, as_positive, check_run_options
+from stein_ext._util.inputs import BackendName, as_count, as_positive, check_run_options
 from stein_ext._util.progress import Progress
 from stein_ext._util.warn import warn
 from stein_ext.kernels import Kernel
 from stein_ext.kernels.default import kernel_for
-from stein_ext.models import scores_at
+from stein_ext.models import take_chains
 from stein_ext.selection import _simplex
 
 _LANDMARKS = 256
@@ -34,14 +34,14 @@ def stein_weights(
     have gained under a twentieth of it, and warns if `max_steps` do not get there. The default is 0.01; up to
     1,000 points, the steps then go on towards 1e-8.
 
-    The default kernel is `IMQ()`, which is whitened if the sample is badly scaled.
+    The default kernel is `IMQ()`, which is whitened if the sample is badly scaled. Chains are put end to end.
     """
     check_run_options(backend, progress)
-    given, max_steps = as_points(x), as_count(max_steps, "max_steps")
+    max_steps, (given, scores, _) = as_count(max_steps, "max_steps"), take_chains(x, score, backend)
     n, by_default = len(given), tolerance is None
     tolerance = 0.01 if tolerance is None else as_positive(tolerance, "tolerance")
     aim = 1e-8 if by_default and n <= 1000 else tolerance
-    scores = scores_at(given, score, backend).detach()
+    scores = scores.detach()
     kernel, x = kernel_for(kernel, given, scores, backend), given.detach()
     with torch.no_grad(), Progress("Stein weights", progress, max_steps) as bar:
         pairs = Pairs(x, scores, kernel, backend, wide=True)

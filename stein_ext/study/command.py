@@ -5,6 +5,7 @@ import multiprocessing
 import signal
 import sys
 from collections.abc import Generator
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -30,8 +31,17 @@ def _run(batches: list[trials.Batch], seed: int) -> Generator[dict[str, list[flo
     if workers <= 1:
         yield from map(run, batches)
         return
-    with multiprocessing.get_context("spawn").Pool(workers, _start_worker) as pool:
-        yield from pool.imap(run, batches)
+    others = set(multiprocessing.active_children())
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker) as pool:
+        try:
+            for future in [pool.submit(run, batch) for batch in batches]:
+                yield future.result()
+        except BrokenProcessPool as error:
+            cause = "a worker was killed, perhaps for lack of memory. The same command resumes the study"
+            raise ChildProcessError(cause) from error
+        finally:
+            for worker in set(multiprocessing.active_children()) - others:
+                worker.terminate()
 
 
 def reproduce(folder: Path, trials_per_cell: int, seed: int) -> None:

@@ -1,6 +1,7 @@
 """The drop-in modules, against the packages themselves and against their recorded results."""
 
 import inspect
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -154,7 +155,9 @@ def test_pyro(dtype, name, mode, count):
     kernel = kernels.get(name, infer.IMQSteinKernel(1.3, -5.0, 2.0))
     assert_same_signature(se.compat.pyro.SVGD, infer.SVGD)
     ours, theirs = (pyro_steps(each, dtype, kernel, count, *mode) for each in (se.compat.pyro.SVGD, infer.SVGD))
-    torch.testing.assert_close(ours, theirs, rtol=1e-4 if dtype == torch.float32 else 1e-10, atol=0)
+    for name, particles in theirs[0].items():  # some are near 0, where float32 leaves no relative accuracy
+        oracle.assert_dense(ours[0][name].detach(), particles.detach())
+    torch.testing.assert_close(ours[1:], theirs[1:], rtol=1e-4 if dtype == torch.float32 else 1e-10, atol=0)
 
 
 @pytest.mark.parametrize("n", [10, 200])
@@ -185,3 +188,15 @@ def test_what_is_not_supported_is_refused_by_name():
         se.compat.stein_thinning.thin(x, -x, 3, preconditioner="median")
     with pytest.raises(ValueError, match="column 1 of sample is constant"):
         se.compat.stein_thinning.thin(x * torch.tensor([1, 0]), -x, 3)
+
+
+def test_kgof_in_threads_repeats_and_spares_the_global_generator():
+    x, state = np.random.default_rng(0).normal(size=(300, 2)), np.random.get_state()[1].copy()
+
+    def draws(seed):
+        test = se.compat.kgof.KernelSteinTest(SimpleNamespace(grad_log=np.negative), se.RBF(1.0), seed=seed)
+        return test.perform_test(SimpleNamespace(data=lambda: x), True)["sim_stats"].tolist()
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(draws, [0, 1, 2] * 2)) == [draws(seed) for seed in range(3)] * 2
+    assert np.array_equal(state, np.random.get_state()[1])

@@ -48,7 +48,9 @@ def test_kgof_rbm(target, case):
 def test_ksdagg(target, case):
     x, s = (value.expand(10, -1, -1) for value in (case.X, case.S))
     assert_matches(target(se.ksd_squared, x, s, se.IMQ(case.expected["bandwidths"])), case.expected["ksd_u"])
-    result = target(se.aggregated_ksd_test, case.X, case.S, bandwidths=case.expected["bandwidths"], n_resamples=3)
+    result = target(
+        se.aggregated_ksd_test, case.X, case.S, bandwidths=case.expected["bandwidths"], n_resamples=3, alpha=0.5
+    )
     assert [single.statistic for single in result.singles] == pytest.approx(case.expected["ksd_u"], rel=1e-10)
 
 
@@ -88,7 +90,13 @@ def test_kgof_fssd(device, case):
 @recorded("nystroem_*")
 def test_nystroem_ksd(target, case):
     result = target(
-        se.nystrom_ksd_test, case.X, case.S, kgof_kernel(case), landmarks=case.landmarks.long(), n_resamples=3
+        se.nystrom_ksd_test,
+        case.X,
+        case.S,
+        kgof_kernel(case),
+        landmarks=case.landmarks.long(),
+        n_resamples=3,
+        alpha=0.5,
     )
     assert result.statistic == pytest.approx(case.expected["stat"], rel=1e-10)
 

@@ -88,15 +88,17 @@ def test_discrepancies(on_ranks, split, dtype):
 def test_every_kind_of_kernel(on_ranks, name):
     (x, s), kernel, sizes = oracle.sample(N, 3), COMPOSITES[name], SPLITS["uneven"]
     torch.testing.assert_close(the_same(on_ranks("ksd", shards(sizes, x, s, kernel))), se.ksd(x, s, kernel))
-    got = the_same(on_ranks("ksd_test", shards(sizes, x, s, kernel, n_resamples=9)))
+    got = the_same(on_ranks("ksd_test", shards(sizes, x, s, kernel, n_resamples=9, alpha=0.5)))
     torch.manual_seed(0)
-    torch.testing.assert_close(got.null_distribution, se.ksd_test(x, s, kernel, n_resamples=9).null_distribution)
+    torch.testing.assert_close(
+        got.null_distribution, se.ksd_test(x, s, kernel, n_resamples=9, alpha=0.5).null_distribution
+    )
 
 
 def test_the_default_is_whitened_as_on_one_process(on_ranks):
     x, s = in_units(*oracle.sample(17_000, 2))
-    got = the_same(on_ranks("ksd_test", shards([9000, 8000], x, s, n_resamples=1)))
-    expected = se.ksd_test(x, s, n_resamples=1)
+    got = the_same(on_ranks("ksd_test", shards([9000, 8000], x, s, n_resamples=1, alpha=0.5)))
+    expected = se.ksd_test(x, s, n_resamples=1, alpha=0.5)
     assert torch.equal(got.kernel.covariance, expected.kernel.covariance)
     assert (got.kernel.bandwidth, got.statistic) == pytest.approx(
         (expected.kernel.bandwidth, expected.statistic), 1e-10

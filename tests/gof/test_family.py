@@ -30,7 +30,9 @@ def all_values(result):
 def test_incomplete_statistic_and_draws(target, monkeypatch, band):
     monkeypatch.setattr(_streaming, "_SCRATCH_BYTES", 1)
     (x, s), kernel = oracle.sample(1700, 2), se.IMQ(1.0)
-    result = target(se.incomplete_ksd_test, x, s, kernel, subdiagonals=band, n_resamples=4, generator=torch.Generator())
+    result = target(
+        se.incomplete_ksd_test, x, s, kernel, subdiagonals=band, n_resamples=4, alpha=0.5, generator=torch.Generator()
+    )
     pairs, w = torch.ones(1700, 1700).tril(-1).triu(-band), default_signs(1700, 4)
     torch.testing.assert_close(all_values(result), ((oracle.gram(kernel, x, s) * pairs) @ w * w).sum(0) / pairs.sum())
 
@@ -39,7 +41,9 @@ def test_incomplete_statistic_and_draws(target, monkeypatch, band):
 def test_nystrom_statistic_and_draws(target, monkeypatch):
     monkeypatch.setattr(_streaming, "_SCRATCH_BYTES", 1)
     (x, s), kernel, rows = oracle.sample(1700, 3), se.IMQ(1.0), list(range(0, 1700, 90))
-    result = target(se.nystrom_ksd_test, x, s, kernel, landmarks=rows, n_resamples=4, generator=torch.Generator())
+    result = target(
+        se.nystrom_ksd_test, x, s, kernel, landmarks=rows, n_resamples=4, alpha=0.5, generator=torch.Generator()
+    )
     block = oracle.gram(kernel, x, s, x[rows], s[rows])
     beta = block.T @ default_signs(1700, 4) / 1700
     torch.testing.assert_close(all_values(result), (torch.linalg.solve(block[rows], beta) * beta).sum(0))
@@ -82,6 +86,23 @@ def test_level_and_power(entry):
     assert (null <= 0.1).sum() <= 34  # a level of 10% exceeds this once in 1,000 runs
     assert 0.42 < null.mean() < 0.58
     assert all(test(x, 1 - x).reject for x in torch.randn(3, 400, 2))
+
+
+def test_fssd_level_at_its_defaults():
+    skewed = torch.empty(100, 300, 2).exponential_().log()
+    null = torch.tensor([se.fssd_test(x, 1 - x.exp()).pvalue for x in skewed])
+    assert (null <= 0.1).sum() <= 20  # a level of 10% exceeds this once in 1,000 runs
+    assert 0.4 < null.mean() < 0.6
+
+
+@pytest.mark.parametrize("name", ["ksd", "aggregated", "nystrom", "incomplete", "fssd", "lsd"])
+def test_power_where_the_first_two_moments_are_right(name):
+    samples = torch.distributions.Laplace(0.0, 0.5**0.5).sample((10, 3000, 3))
+    assert sum(CATALOGUE[name].run(x, -x).reject for x in samples) >= 8
+
+
+def test_the_linear_tests_power_on_a_wrong_scale():
+    assert sum(se.linear_ksd_test(x, -x / 2).reject for x in torch.randn(10, 100_000, 3)) >= 8
 
 
 @every_test

@@ -61,7 +61,7 @@ def test_a_grossly_wrong_model_gets_the_least_pvalue(target, bootstrap):
 def test_equal_signs_tie_with_the_statistic(target, dtype):
     for seed in range(4):
         x = torch.randn(5, 2, dtype=dtype)
-        result = target(se.ksd_test, x, 30 - x, n_resamples=999, generator=seeded(seed))
+        result = target(se.ksd_test, x, 30 - x, n_resamples=999, alpha=0.5, generator=seeded(seed))
         w = oracle.unpack(_multipliers.rademacher_signs(_random.draw_seed(seeded(seed)), range(5), 999, x.device), 5)
         assert result.pvalue == (w.sum(0).abs() == 5).sum().item() / 1000
         assert result.pvalue == pytest.approx(1 / 16, abs=0.03)

@@ -66,7 +66,7 @@ def test_a_bad_window_is_refused(window):
 
 @pytest.mark.parametrize("probability", [0.01, 0.5])
 def test_signs_flip_at_the_stated_rate_and_chains_start_afresh(device, probability):
-    packed = _multipliers.markov_signs(3, range(300), 4000, torch.device(device), probability, 100).cpu()
+    packed = _multipliers.markov_signs(3, range(300), 4000, torch.device(device), probability, [100] * 3).cpu()
     w = oracle.unpack(packed, 300)
     assert (w[:, 0] == 1).all()
     assert (w[0] == 1).all()
@@ -82,7 +82,7 @@ def test_signs_flip_at_the_stated_rate_and_chains_start_afresh(device, probabili
     "draw",
     [
         lambda rows: _multipliers.rademacher_signs(5, rows, 30, CPU),
-        lambda rows: _multipliers.markov_signs(5, rows, 30, CPU, 0.1, 70),
+        lambda rows: _multipliers.markov_signs(5, rows, 30, CPU, 0.1, [70] * 3),
         lambda rows: _multipliers.multinomial_counts(5, rows, 30, CPU, 210),
     ],
 )
@@ -94,9 +94,17 @@ def test_multipliers_do_not_depend_on_how_the_rows_are_cut(draw, monkeypatch):
 
 def test_draws_resample_the_distant_pairs_alone(target, dtype):
     chains = oracle.ar1(60, 2, 0, (2,)).to(dtype)
-    options = {"bootstrap": "markov", "flip_probability": 0.1, "n_resamples": 9, "generator": torch.Generator()}
+    options = {
+        "bootstrap": "markov",
+        "flip_probability": 0.1,
+        "n_resamples": 9,
+        "alpha": 0.5,
+        "generator": torch.Generator(),
+    }
     result = target(se.ksd_test, chains, -chains, se.IMQ(1.0), **options)
-    w = oracle.unpack(_multipliers.markov_signs(_random.draw_seed(torch.Generator()), range(120), 9, CPU, 0.1, 60), 120)
+    w = oracle.unpack(
+        _multipliers.markov_signs(_random.draw_seed(torch.Generator()), range(120), 9, CPU, 0.1, [60, 60]), 120
+    )
     x = chains.flatten(0, 1)
     u = oracle.gram(se.IMQ(1.0), x, -x).tril(-1) / (120 * 119 / 2)
     far = u.tril(-1 - int(torch.tensor(2 * result.autocorrelation_time).ceil()))
@@ -122,7 +130,7 @@ def test_level_and_power_on_chains():
 
 def test_a_model_scores_several_chains():
     chains, model = oracle.ar1(200, 2, 0.5, (3,)), torch.distributions.Normal(0.0, 1.0)
-    statistic = se.ksd_test(chains, model, bootstrap="markov", n_resamples=9).statistic
+    statistic = se.ksd_test(chains, model, bootstrap="markov", n_resamples=9, alpha=0.5).statistic
     assert statistic == pytest.approx(se.ksd_squared(chains.flatten(0, 1), model).item(), rel=1e-9)
 
 

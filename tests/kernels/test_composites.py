@@ -186,7 +186,7 @@ def test_the_linear_and_fssd_statistics(name):
 @every_composite
 def test_equal_signs_tie_with_the_statistic(name):
     x = torch.randn(4, 3)
-    result = se.ksd_test(x, 30 - x, COMPOSITES[name], n_resamples=999)
+    result = se.ksd_test(x, 30 - x, COMPOSITES[name], n_resamples=999, alpha=0.5)
     assert (result.null_distribution == result.statistic).sum() > 80
 
 

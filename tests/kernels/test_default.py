@@ -77,7 +77,7 @@ def test_round_samples_stay_plain(n, d):
 def test_the_rbm_study_stays_plain(sigma):
     large = se.GaussBernRBM.random(200, 100)
     for data, model in published_models(sigma), (large, large.perturbed(sigma)):
-        assert type(se.ksd_test(data.sample(1000, burn_in=100), model, n_resamples=9).kernel) is se.IMQ
+        assert type(se.ksd_test(data.sample(1000, burn_in=100), model, n_resamples=9, alpha=0.5).kernel) is se.IMQ
 
 
 def test_a_discrepancy_is_never_whitened_unasked():

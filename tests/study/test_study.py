@@ -1,5 +1,8 @@
 import csv
 import json
+import multiprocessing
+import threading
+import time
 
 import pytest
 from cases import DATA
@@ -71,3 +74,19 @@ def test_rates_and_their_intervals():
     batches = [trials.Batch("poster", 6, 4, 0.0, first, 5) for first in (0, 5)]
     (row,) = report.rates(batches, {batch.key: {"ksd": [0.1, 0.11, 0.5, 0.6, 0.9]} for batch in batches})
     assert (row.trials, row.rejections, row.rate, row.low, row.high) == (10, 2, 0.2, 0.0567, 0.5098)
+
+
+def test_a_killed_worker_is_an_error_and_the_next_run_resumes(small_plan, tmp_path, capsys, threads):
+    def kill_a_worker():
+        while not (workers := multiprocessing.active_children()):
+            time.sleep(0.01)
+        time.sleep(0.3)
+        workers[0].kill()
+
+    threads(2)
+    threading.Thread(target=kill_a_worker, daemon=True).start()
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["reproduce", "--out", str(tmp_path)])
+    assert "a worker was killed" in capsys.readouterr().err
+    threads(1)
+    assert cli.main(["reproduce", "--out", str(tmp_path)]) == 0

@@ -1,7 +1,7 @@
 """How strongly consecutive rows depend on each other, and what the Markov bootstrap does about it."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,48 +11,63 @@ from stein_ext._util.warn import warn
 
 _FEWEST_EFFECTIVE_POINTS = 25
 _NEAR_TIMES = 2  # an AR(1) chain has then lost all but 2% of its correlation
-_VALUES_INSPECTED = 2**18
+_LEAST_SWING = 0.2  # a correlation this far below zero shows an oscillation
+_LONGEST_INNOCENT_STAY = 25
 
 
 class AutocorrelationWarning(UserWarning):
     """The rows depend on each other more than the test allows for."""
 
 
-def warn_if_autocorrelated(x: Tensor) -> None:
-    rows = x[: max(1000, _VALUES_INSPECTED // x.shape[1])]
-    (n, d), centred = rows.shape, rows - rows.mean(0)
-    # Squashed, so that two adjacent outliers prove nothing.
-    squashed = centred.div_(centred.abs().mean(0)).clamp_(-2, 2)
-    squashed -= squashed.mean(0)
-    lagged = ((squashed[1:] * squashed[:-1]).sum(0) / squashed.square().sum(0)).nan_to_num_()
-    most, mean, noise = float(lagged.max()), float(lagged.mean()), 1 / math.sqrt(n)
-    if most > max(0.25, (4.5 + math.sqrt(2 * math.log(d))) * noise) or mean > max(0.1, 5 * noise):
-        warn(
-            f"consecutive rows of x are correlated (up to {most:.2f}), but this test takes them to be independent "
-            'and would reject a correct sampler too often. For MCMC output, use ksd_test with bootstrap="markov".',
-            AutocorrelationWarning,
-        )
+def _as_rows(series: np.ndarray, lengths: Sequence[int]) -> np.ndarray:
+    """A row for each chain, filled up with zeros."""
+    rows = np.zeros((len(lengths), max(lengths)))
+    rows[np.arange(rows.shape[1]) < np.array(lengths)[:, None]] = series
+    return rows
 
 
-def integrated_time(series: Tensor) -> float:
-    """The larger integrated autocorrelation time of a `(chains, n)` series and of its absolute deviations.
+def _correlations(series: np.ndarray, lengths: Sequence[int]) -> np.ndarray:
+    """At an even number of lags, from 0. The chains share one mean, so chains that disagree stay correlated."""
+    n, rows = max(lengths), _as_rows(series - series.mean(), lengths)
+    size = 2 ** math.ceil(math.log2(2 * n))
+    covariance = np.fft.irfft(np.square(np.abs(np.fft.rfft(rows, size))).sum(0), size)[: n - n % 2]
+    return covariance / covariance[0] if covariance[0] > 1e-20 else np.zeros(2)
 
-    The latter shows chains that alternate about their mean. Each is Geyer's initial monotone sum. The
-    chains share one mean, so chains that disagree give a long time.
+
+def _initial_monotone_sum(correlations: np.ndarray) -> float:
+    """Geyer's."""
+    return max(1.0, float(2 * np.minimum.accumulate(correlations.reshape(-1, 2).sum(1)).clip(min=0).sum() - 1))
+
+
+def integrated_time(series: Tensor, lengths: Sequence[int] | None = None) -> float:
+    """The largest integrated autocorrelation time of a series, of its absolute deviations, and of its amplitude.
+
+    The series is `(chains, n)`, or has chains of `lengths` end to end. The deviations show chains that alternate
+    about their mean. The amplitude counts only if the series oscillates, which hides its memory from the other two.
     """
-    values, n = series.cpu().double().numpy(), series.shape[1]
+    values, lengths = series.cpu().double().numpy().ravel(), lengths or [series.shape[1]] * len(series)
     values = values - values.mean()
-    if n < 2 or not values.any():
+    if max(lengths) < 2 or not values.any():
         return 1.0
     values /= np.abs(values).max()
-    longest = 1.0
-    for centred in values, np.abs(values) - np.abs(values).mean():
-        size = 2 ** math.ceil(math.log2(2 * n))
-        covariance = np.fft.irfft(np.square(np.abs(np.fft.rfft(centred, size))).sum(0), size)[: n - n % 2]
-        if covariance[0] > 1e-20:
-            pairs = np.minimum.accumulate(covariance.reshape(-1, 2).sum(1)).clip(min=0)
-            longest = max(longest, 2 * pairs.sum() / covariance[0] - 1)
-    return float(longest)
+    correlations = _correlations(values, lengths)
+    time = max(_initial_monotone_sum(correlations), _initial_monotone_sum(_correlations(np.abs(values), lengths)))
+    first_swing = correlations[2 : math.ceil(4 * time) + 1]
+    if first_swing.min(initial=0) < -max(_LEAST_SWING, 3 * math.sqrt(time / len(values))):
+        speed = np.gradient(values)
+        energy = np.square(values) / values.var() + np.square(speed) / max(speed.var(), 1e-300)
+        # The square of an amplitude forgets twice as fast as the amplitude does.
+        time = max(time, 2 * _initial_monotone_sum(_correlations(np.sqrt(energy), lengths)))
+    return time
+
+
+def _frozen_chains(series: np.ndarray, lengths: Sequence[int]) -> np.ndarray:
+    """Which chains stand still for over half of their draws at a stretch, unless the column is constant."""
+    starts, is_frozen = np.cumsum([0, *lengths]), np.zeros(len(lengths), bool)
+    edges = np.union1d(np.flatnonzero(series[1:] != series[:-1]) + 1, starts)
+    chains, stays = np.searchsorted(starts, edges[:-1], "right") - 1, np.diff(edges)
+    is_frozen[chains[stays > np.maximum(np.array(lengths)[chains] / 2, _LONGEST_INNOCENT_STAY)]] = np.ptp(series) > 0
+    return is_frozen
 
 
 class MarkovPlan(NamedTuple):
@@ -61,11 +76,26 @@ class MarkovPlan(NamedTuple):
     near: int  # pairs up to this many rows apart keep their sign in every draw
 
     @classmethod
-    def of(cls, columns: Iterable[Tensor], points: int, flip_probability: float | None) -> "MarkovPlan":
-        """Each column is one coordinate of the chains, `(chains, n)`; together the chains have `points` rows."""
-        time = max(map(integrated_time, columns))
+    def of(cls, columns: Iterable[Tensor], lengths: Sequence[int], flip_probability: float | None) -> "MarkovPlan":
+        """Each column is one coordinate of the chains, end to end."""
+        points, time, frozen = sum(lengths), 1.0, np.zeros(len(lengths), bool)
+        for column in columns:
+            series = column.cpu()
+            is_frozen = _frozen_chains(series.numpy(), lengths)
+            frozen |= is_frozen
+            # A frozen chain is evidence. Counted as memory, it would hide itself.
+            moving = ~is_frozen | is_frozen.all()
+            kept = np.compress(moving, lengths).tolist()
+            time = max(time, integrated_time(series[np.repeat(moving, lengths)], kept))
         usable = max(1.0, min(time, points / _FEWEST_EFFECTIVE_POINTS))
-        if time > points / _FEWEST_EFFECTIVE_POINTS:
+        if frozen.any():
+            names = ", ".join(f"chain {index}" for index in np.flatnonzero(frozen)[:10])
+            warn(
+                f"{names} (counting from 0) stood still for most of the run, in one parameter or more. A longer run "
+                "will not mend that: look at the start and the step size, or ask `check`.",
+                AutocorrelationWarning,
+            )
+        elif time > points / _FEWEST_EFFECTIVE_POINTS:
             warn(
                 f"the chains are too short for their autocorrelation: {points:,} rows at an autocorrelation time of "
                 f"{time:.3g} are worth fewer than {_FEWEST_EFFECTIVE_POINTS} independent points, so the p-value is "

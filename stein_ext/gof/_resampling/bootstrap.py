@@ -1,21 +1,24 @@
 """The bootstrap of the U-statistic."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from stein_ext._util.checks import check_fits
-from stein_ext._util.inputs import as_count, as_level, as_number, check_choice
+from stein_ext._util.inputs import as_level, as_number, check_choice
+from stein_ext._util.memory import check_fits
+from stein_ext._util.warn import warn
 from stein_ext._util.windows import TRIANGLE, Window
 from stein_ext.gof._resampling import multipliers as _multipliers
 from stein_ext.gof._resampling.autocorrelation import MarkovPlan
+from stein_ext.gof._resampling.draws import draws_for, warn_if_powerless
 from stein_ext.gof.results import ResampledResult
 from stein_ext.kernels import Kernel
 
 BootstrapName = Literal["rademacher", "multinomial", "markov"]
+_FEWEST_MULTINOMIAL_POINTS = 25
 
 
 @dataclass
@@ -30,7 +33,7 @@ class Bootstrap:
 
     def __post_init__(self) -> None:
         check_choice(self.name, "bootstrap", ("rademacher", "multinomial", "markov"))
-        self.draws, self.alpha = as_count(self.draws, "n_resamples"), as_level(self.alpha)
+        self.draws, self.alpha = draws_for(self.draws, self.alpha), as_level(self.alpha)
         if self.flip_probability is None:
             return
         if self.name != "markov":
@@ -55,15 +58,25 @@ class Bootstrap:
         size = self.draws * ((n if self.name == "multinomial" else n // 8) + 64)
         check_fits(size, device, f"n_resamples={self.draws:,} with {n:,} points")
 
-    def adapt_to(self, columns: Iterable[Tensor], points: int) -> None:
+    def adapt_to(self, columns: Iterable[Tensor], lengths: Sequence[int]) -> None:
+        """Each column is a coordinate of the chains, end to end."""
+        n, flips = sum(lengths), 0.5
         if self.name == "markov":
-            self.plan = MarkovPlan.of(columns, points, self.flip_probability)
+            self.plan = MarkovPlan.of(columns, lengths, self.flip_probability)
+            flips = self.plan.flip_probability
+        if self.name == "multinomial" and n < _FEWEST_MULTINOMIAL_POINTS:
+            warn(
+                f"with only {n} points, the multinomial bootstrap rejects a correct sample too often: "
+                'use bootstrap="rademacher".'
+            )
+        elif self.name != "multinomial":  # a draw whose signs are all alike ties with the statistic
+            warn_if_powerless((1 - flips) ** (n - len(lengths)) * 0.5 ** (len(lengths) - 1), self.alpha, n)
 
-    def multipliers(self, seed: int, rows: range, n: int, chain_length: int, device: torch.device) -> Tensor:
+    def multipliers(self, seed: int, rows: range, lengths: Sequence[int], device: torch.device) -> Tensor:
         if self.plan:
-            return _multipliers.markov_signs(seed, rows, self.draws, device, self.plan.flip_probability, chain_length)
+            return _multipliers.markov_signs(seed, rows, self.draws, device, self.plan.flip_probability, lengths)
         if self.name == "multinomial":
-            return _multipliers.multinomial_counts(seed, rows, self.draws, device, n)
+            return _multipliers.multinomial_counts(seed, rows, self.draws, device, sum(lengths))
         return _multipliers.rademacher_signs(seed, rows, self.draws, device)
 
     def result(

@@ -6,6 +6,7 @@ draws, without which rounding would break the ties between them.
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -55,17 +56,18 @@ def rademacher_signs(seed: int, rows: range, draws: int, device: torch.device) -
 
 
 def markov_signs(
-    seed: int, rows: range, draws: int, device: torch.device, flip_probability: float, chain_length: int
+    seed: int, rows: range, draws: int, device: torch.device, flip_probability: float, lengths: Sequence[int]
 ) -> Tensor:
     """Packed likewise. A sign differs from the one before with `flip_probability`; each chain starts afresh."""
     keys = _splitmix(seed, torch.arange(2 * draws, device=device)).view(draws, 2)
     signs = torch.zeros(len(_words_of(rows)), 1 + draws, dtype=torch.int32, device=device)
-    starts = torch.arange(1, max(1, -(-rows.stop // chain_length)), device=device)
+    first_rows = torch.tensor(lengths[:-1], dtype=torch.int64, device=device).cumsum(0)
+    starts = torch.arange(1, len(lengths), device=device)
     expected = flip_probability * rows.stop
     gaps_at_once = min(_chunk(device), int(expected + 4 * math.sqrt(expected)) + 4)
     for part in cut(draws, max(1, _chunk(device) // max(gaps_at_once, len(signs), len(starts)))):
         gap_keys, start_keys = keys[part.start : part.stop].split(1, 1)
-        toggles = _toggles(torch.where(_splitmix(start_keys, starts) < 0, starts * chain_length, rows.stop), rows)
+        toggles = _toggles(torch.where(_splitmix(start_keys, starts) < 0, first_rows, rows.stop), rows)
         last, counters = torch.zeros_like(gap_keys), torch.arange(gaps_at_once, device=device)
         while last.min() < rows.stop:
             uniform = _splitmix(gap_keys, counters).bitwise_and_(2**53 - 1).add_(1).double().mul_(2.0**-53)

@@ -1,0 +1,83 @@
+"""Where a torch distribution's points really lie."""
+
+import math
+from typing import Any
+
+import torch
+from torch import distributions
+from torch.distributions import Distribution, constraints
+
+
+def _innermost(support: Any) -> Any:
+    while hasattr(support, "base_constraint"):
+        support = support.base_constraint
+    return support
+
+
+def is_whole_space(support: Any) -> bool:
+    return isinstance(_innermost(support), type(constraints.real))
+
+
+def support_of(model: Distribution) -> Any:
+    """None if it does not say. A transformed distribution names only its last transform's range, which may be wider."""
+    if isinstance(model, distributions.VonMises):
+        return constraints.interval(-math.pi, math.pi)
+    if isinstance(model, distributions.Independent):
+        return support_of(model.base_dist)
+    if isinstance(model, distributions.MixtureSameFamily):
+        return _of_mixture(model)
+    if getattr(type(model), "support", None) is distributions.TransformedDistribution.support:
+        return _transformed(model)
+    try:
+        return model.support
+    except NotImplementedError:
+        return None
+
+
+def _ends(support: Any) -> list[torch.Tensor] | None:
+    """Of a range of single numbers."""
+    support = _innermost(support)
+    if not (is_whole_space(support) or hasattr(support, "lower_bound") or hasattr(support, "upper_bound")):
+        return None
+    ends = getattr(support, "lower_bound", -math.inf), getattr(support, "upper_bound", math.inf)
+    return [torch.as_tensor(end) * 1.0 for end in ends]
+
+
+def _between(low: torch.Tensor, high: torch.Tensor) -> Any:
+    if low.isinf().all():
+        return constraints.real if high.isinf().all() else constraints.less_than(high)
+    return constraints.greater_than(low) if high.isinf().all() else constraints.interval(low, high)
+
+
+def _of_mixture(model: Any) -> Any:
+    support = support_of(model.component_distribution)
+    if support is None or support.is_discrete or is_whole_space(support) or (ends := _ends(support)) is None:
+        return support
+    axis = -1 - len(model.event_shape)
+    low, high = (end.expand(*model.component_distribution.batch_shape, *model.event_shape) for end in ends)
+    return _between(low.amin(axis), high.amax(axis))
+
+
+def _transformed(model: Any) -> Any:
+    support = support_of(model.base_dist)
+    for outer in model.transforms:
+        for transform in getattr(outer, "parts", [outer]):
+            if support is None or support.is_discrete:
+                return support
+            ends, domain = _ends(support), _ends(transform.domain)
+            if ends is None or domain is None:
+                support = support if is_whole_space(transform.domain) else transform.codomain
+            elif all((end.cpu() == limit.cpu()).all() for end, limit in zip(ends, domain, strict=True)):
+                support = transform.codomain
+            else:
+                support = _image(transform, support, ends)
+    return support
+
+
+def _image(transform: Any, support: Any, ends: list[torch.Tensor]) -> Any:
+    """Of part of the transform's domain. Only an elementwise transform shows where that goes."""
+    elementwise = isinstance(transform, distributions.AffineTransform) or transform.domain.event_dim == 0
+    if not elementwise:
+        return constraints.dependent(is_discrete=False, event_dim=transform.codomain.event_dim)
+    first, second = (transform(end).detach() for end in ends)
+    return _between(first.minimum(second), first.maximum(second))
