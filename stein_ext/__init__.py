@@ -44,7 +44,7 @@ from stein_ext.models import GaussBernRBM, flatten_events, score_from_log_prob
 from stein_ext.particles import ksd_descent, svgd
 from stein_ext.readers import Draws, read_array, read_draws, read_stan, read_text
 from stein_ext.readers.samplers import from_arviz, from_cmdstanpy, from_emcee, from_numpyro, from_pymc, from_pyro
-from stein_ext.selection import stein_weights, thin
+from stein_ext.selection import Compression, compress, stein_weights, thin
 
 _released.install()
 _forks.survive_forks()
@@ -56,6 +56,7 @@ __all__ = [
     "AggregatedResult",
     "AutocorrelationWarning",
     "BackendWarning",
+    "Compression",
     "CriticResult",
     "Draws",
     "FSSDResult",
@@ -80,6 +81,7 @@ __all__ = [
     "__version__",
     "aggregated_ksd_test",
     "check",
+    "compress",
     "cumulative_ksd",
     "flatten_events",
     "from_arviz",

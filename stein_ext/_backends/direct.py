@@ -1,6 +1,6 @@
 """The part of the torch backend that takes a few pairs for each point, and subtracts the points as given."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stein_ext._backends.problem import Problem, Sample, Summand
 from stein_ext._backends.profiles import Derivatives
-from stein_ext._util.greedy import greedy, rows_of
+from stein_ext._util.greedy import Columns, greedy, rows_of
 from stein_ext._util.progress import Progress
 from stein_ext._util.ranges import cut
 
@@ -68,7 +68,15 @@ def paired_values(problem: Problem) -> Tensor:
 
 def thin(summands: Sequence[Summand], m: int, progress: Progress) -> tuple[Tensor, Tensor]:
     """Greedy thinning's (batch, m) indices for the sum, and its objective before the last pick."""
+    return greedy(*_by_columns(summands), m, progress)
 
+
+def columns(summands: Sequence[Summand]) -> Columns:
+    """Of the sum, for a batch of one."""
+    return Columns.of(*_by_columns(summands))
+
+
+def _by_columns(summands: Sequence[Summand]) -> tuple[Callable[[Tensor | None], Tensor], Tensor]:
     def column(summand: Summand, chosen: Tensor | None) -> Tensor:
         problem, factor = summand
         if chosen is not None:
@@ -77,4 +85,4 @@ def thin(summands: Sequence[Summand], m: int, progress: Progress) -> tuple[Tenso
         return values if factor is None else values * factor * (factor if chosen is None else rows_of(factor, chosen))
 
     rows = torch.cat([values for summand in summands for values in summand.problem.rows], 2)
-    return greedy(lambda chosen: torch.stack([column(each, chosen) for each in summands]).sum(0), rows, m, progress)
+    return lambda chosen: torch.stack([column(each, chosen) for each in summands]).sum(0), rows

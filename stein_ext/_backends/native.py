@@ -10,6 +10,7 @@ from torch import Tensor
 from stein_ext._backends.launcher import Job, Launcher, Work
 from stein_ext._backends.problem import Problem, Pull, RowGradients, Summand
 from stein_ext._backends.twin import Twin
+from stein_ext._util.greedy import Columns
 from stein_ext._util.progress import Progress
 from stein_ext._util.ranges import cut
 from stein_ext._util.windows import ROW_ALIGNMENT, TRIANGLE, Window
@@ -94,7 +95,7 @@ class Native(Launcher):
         self._run(problem, job, progress)
 
     def thin(self, summands: Sequence[Summand], m: int, progress: Progress) -> tuple[Tensor, Tensor]:
-        module, context = self._module, self._streams.context()
+        context = self._streams.context()
         batch, n, d = summands[0].problem.rows.x.shape
         indices = torch.zeros(batch, m, dtype=torch.int64, device=self._device)
         objective = self._zeros(batch, n + -n % ROW_ALIGNMENT)
@@ -108,22 +109,42 @@ class Native(Launcher):
             # Summands take turns at each step, and the last one's pick stands.
             at_once = max(1, int(self._launch_work(context.threads) / step_work)) if len(summands) == 1 else 1
             for steps in cut(m, at_once, 1):
-                for native, factor, _memory in prepared:
-                    launch = module.Job(
-                        consumer=module.Consumer.thinning,
-                        owners=module.Range(0, n),
-                        sources=self._range(steps),
-                        columns=m,
-                        stride=objective.shape[1],
-                        operand=self._address(indices),
-                        out=self._address(objective),
-                        factor=self._address(factor),
-                    )
-                    self._launch(native, launch, context, self._kernels.scratch_bytes(native, launch, context))
+                self._add_columns(prepared, indices, steps, objective, n, context)
                 if steps.stop < m:
                     self._streams.pause()
                 progress.advance(len(steps))
         return indices, objective[:, :n]
+
+    def columns(self, summands: Sequence[Summand]) -> Columns:
+        n, context = summands[0].problem.rows.n, self._streams.context()
+        diagonal, indices = self._zeros(1, n), torch.zeros(1, 2, dtype=torch.int64, device=self._device)
+        with self._streams.on_device():
+            prepared = [self._prepare_thinning(summand, diagonal, context) for summand in summands]
+
+        def column(row: int) -> Tensor:
+            twice = self._zeros(1, n + -n % ROW_ALIGNMENT)
+            with self._streams.on_device():
+                self._add_columns(prepared, indices.fill_(row), range(1, 2), twice, n, context)
+            return twice[0, :n].mul_(0.5)
+
+        return Columns(diagonal[0], column)
+
+    def _add_columns(
+        self, prepared: list[Any], indices: Tensor, steps: range, objective: Tensor, n: int, context: Any
+    ) -> None:
+        """Each step adds twice the column of the index before it, and then picks its own."""
+        for native, factor, _memory in prepared:
+            launch = self._module.Job(
+                consumer=self._module.Consumer.thinning,
+                owners=self._module.Range(0, n),
+                sources=self._range(steps),
+                columns=indices.shape[1],
+                stride=objective.shape[1],
+                operand=self._address(indices),
+                out=self._address(objective),
+                factor=self._address(factor),
+            )
+            self._launch(native, launch, context, self._kernels.scratch_bytes(native, launch, context))
 
     def _prepare_thinning(self, summand: Summand, objective: Tensor, context: Any) -> tuple[Any, Tensor | None, Any]:
         """Also adds the summand's diagonal to the objective."""

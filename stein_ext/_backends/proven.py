@@ -11,6 +11,7 @@ from stein_ext._backends.native import Native
 from stein_ext._backends.problem import Problem, Pull, RowGradients, Summand
 from stein_ext._backends.self_check import Family
 from stein_ext._backends.twin import Twin
+from stein_ext._util.greedy import Columns
 from stein_ext._util.progress import Progress
 
 
@@ -52,9 +53,15 @@ class Proven:
         kernel = kernel if pull.row_gradient and pull.column_gradient else "witness's gradient"
         return self._for(kernel, problem).pullback(problem, weights, pull, progress)
 
-    def thin(self, summands: Sequence[Summand], m: int, progress: Progress) -> tuple[Tensor, Tensor]:
+    def _for_thinning(self, summands: Sequence[Summand]) -> Native | Twin:
         choices = [self._for("thinning", summand.problem) for summand in summands]
-        return next((each for each in choices if isinstance(each, Twin)), self._native).thin(summands, m, progress)
+        return next((each for each in choices if isinstance(each, Twin)), self._native)
+
+    def thin(self, summands: Sequence[Summand], m: int, progress: Progress) -> tuple[Tensor, Tensor]:
+        return self._for_thinning(summands).thin(summands, m, progress)
+
+    def columns(self, summands: Sequence[Summand]) -> Columns:
+        return self._for_thinning(summands).columns(summands)
 
     def rbm_score(self, x: Tensor, *arguments: Any) -> Tensor:
         return (self._native if self._is_sound(Family.of("RBM score", x)) else Twin()).rbm_score(x, *arguments)

@@ -48,6 +48,7 @@ class Twin:
     witness = staticmethod(twin_pullbacks.witness)
     pullback = staticmethod(twin_pullbacks.pullback)
     thin = staticmethod(direct.thin)
+    columns = staticmethod(direct.columns)
 
     def row_sums(
         self, problem: Problem, weights: Tensor | None, progress: Progress, window: Window = TRIANGLE

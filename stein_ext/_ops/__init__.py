@@ -5,7 +5,7 @@ from stein_ext._ops.covariance import covariance, estimate, has_correlations
 from stein_ext._ops.library import KernelArguments
 from stein_ext._ops.matrices import stein_gram, stein_matvec, stein_terms
 from stein_ext._ops.median import median_bandwidth
-from stein_ext._ops.particles import thin, thin_sum, thinned, witness
+from stein_ext._ops.particles import columns_of_sum, thin, thin_sum, thinned, witness
 from stein_ext._ops.pointwise import paired_values, witness_terms
 from stein_ext._ops.rbm import rbm_score
 from stein_ext._ops.shortcut import directly
@@ -16,6 +16,7 @@ __all__ = [
     "KernelArguments",
     "Weighting",
     "cholesky",
+    "columns_of_sum",
     "covariance",
     "cumulative_ksd",
     "directly",

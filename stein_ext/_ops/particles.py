@@ -14,6 +14,7 @@ from stein_ext._ops.library import CHECK, KERNEL, OPTIONS, KernelArguments, defi
 from stein_ext._ops.shortcut import compactly
 from stein_ext._ops.weights import with_relative_weights
 from stein_ext._util.checks import ResultOverflowError, is_finite
+from stein_ext._util.greedy import Columns
 from stein_ext._util.memory import check_fits
 from stein_ext._util.progress import Progress
 
@@ -56,13 +57,21 @@ def thin(x: Tensor, score: Tensor, m: int, kernel: KernelArguments, backend: str
     return thin_sum([(x, score, kernel, None)], m, backend, progress)
 
 
-def thin_sum(
-    terms: Sequence[tuple[Tensor, Tensor, KernelArguments, Tensor | None]], m: int, backend: str, progress: bool | None
-) -> Tensor:
-    """The same for a sum of Stein kernels. Each has its points, scores, kernel, and float64 factor for each row."""
-    summands = [Summand(make_problem(x, score, kernel), factor) for x, score, kernel, factor in terms]
-    x = summands[0].problem.rows.x
-    return thinned(partial(select(backend, x.device).thin, summands), x, m, progress)
+# A sum of Stein kernels. Each has its points, scores, kernel, and float64 factor for each row.
+Terms = Sequence[tuple[Tensor, Tensor, KernelArguments, Tensor | None]]
+
+
+def _summands(terms: Terms) -> list[Summand]:
+    return [Summand(make_problem(x, score, kernel), factor) for x, score, kernel, factor in terms]
+
+
+def thin_sum(terms: Terms, m: int, backend: str, progress: bool | None) -> Tensor:
+    x = terms[0][0]
+    return thinned(partial(select(backend, x.device).thin, _summands(terms)), x, m, progress)
+
+
+def columns_of_sum(terms: Terms, backend: str) -> Columns:
+    return select(backend, terms[0][0].device).columns(_summands(terms))
 
 
 def thinned(run: Callable[[int, Progress], tuple[Tensor, Tensor]], x: Tensor, m: int, progress: bool | None) -> Tensor:

@@ -12,8 +12,9 @@ from stein_ext import _ops
 from stein_ext._pairs.builtin import BuiltInEngine
 from stein_ext._pairs.engine import Points, mass, root
 from stein_ext._pairs.parts import Part, View, parts_of
+from stein_ext._util import greedy
 from stein_ext._util.checks import check_finite, check_tensor, is_concrete, narrowed
-from stein_ext._util.greedy import greedy, rows_of
+from stein_ext._util.greedy import rows_of
 from stein_ext._util.inputs import BackendName, as_batch, check_run_options
 from stein_ext._util.sums import running_total, total
 from stein_ext._util.windows import TRIANGLE, Window
@@ -194,20 +195,37 @@ class Pairs:
         return steps * self.x.std(0)
 
     @torch.no_grad()
-    def thin(self, m: int) -> Tensor:
-        if self._is_plain:
+    def thin(self, m: int, factor: Tensor | None = None) -> Tensor:
+        """A built-in kernel also takes an (n,) `factor`, in float64, which multiplies u by both its rows'."""
+        if self._is_plain and factor is None:
             return cast(BuiltInEngine, self._parts[0].engine).thin(m)[0]
-        terms = []
-        for engine, rows, gain, *_ in self._parts:
-            if isinstance(engine, BuiltInEngine):
-                factor = _times(rows.factor, torch.ones_like(rows.x[..., 0], dtype=torch.float64) * gain**0.5)
-                # Thinning works in float64, so it takes whitened points before they are rounded.
-                x, scores = rows.points
-                terms.append((x, scores.to(x.dtype), engine.kernel, factor if len(self._parts) > 1 else rows.factor))
-        if len(terms) == len(self._parts):
+        if terms := self._native_terms(factor):
             return _ops.thin_sum(terms, m, self._backend, self._progress)[0]
         given = torch.cat([self.x, self.scores], 1)[None]
-        return _ops.thinned(partial(greedy, self._column, given), given, m, self._progress)[0]
+        return _ops.thinned(partial(greedy.greedy, self._column, given), given, m, self._progress)[0]
+
+    @torch.no_grad()
+    def columns(self) -> greedy.Columns:
+        if terms := self._native_terms():
+            columns = _ops.columns_of_sum(terms, self._backend)
+        else:
+            columns = greedy.Columns.of(torch.no_grad()(self._column), torch.cat([self.x, self.scores], 1)[None])
+        narrowed(columns.diagonal, torch.float64)  # which bounds the rest
+        return columns
+
+    def _native_terms(self, extra: Tensor | None = None) -> list[Any]:
+        """Empty unless every part is built in."""
+        terms = []
+        for engine, rows, gain, *_ in self._parts:
+            if not isinstance(engine, BuiltInEngine):
+                return []
+            factor = _times(rows.factor, None if extra is None else extra[None])
+            if len(self._parts) > 1 or not (isinstance(gain, float) and gain == 1):
+                factor = _times(factor, torch.ones_like(rows.x[..., 0], dtype=torch.float64) * gain**0.5)
+            # Thinning works in float64, so it takes whitened points before they are rounded.
+            x, scores = rows.points
+            terms.append((x, scores.to(x.dtype), engine.kernel, factor))
+        return terms
 
     def _column(self, chosen: Tensor | None) -> Tensor:
         if chosen is None:

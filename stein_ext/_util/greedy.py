@@ -1,12 +1,33 @@
 """Greedy Stein thinning, for any way of computing a column of u."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from stein_ext._util.progress import Progress
+
+
+class Columns(NamedTuple):
+    """One problem's matrix u, in float64 and a column at a time."""
+
+    diagonal: Tensor
+    column: Callable[[int], Tensor]
+    first_copies: Tensor | None = None  # of each row, unless equal rows are sure to get equal bits
+
+    @classmethod
+    def of(cls, column: Callable[[Tensor | None], Tensor], rows: Tensor) -> "Columns":
+        """From the arguments of `greedy`."""
+        return cls(
+            column(None)[0], lambda i: column(torch.tensor([[i]], device=rows.device))[0], _first_copies(rows[0])
+        )
+
+    def least(self, objective: Tensor) -> int:
+        """The first row with the least objective."""
+        row = int(objective.numpy().argmin() if objective.is_cpu else objective.argmin())  # NumPy's is vectorised
+        return row if self.first_copies is None else int(self.first_copies[row])
 
 
 def rows_of(values: Tensor, indices: Tensor) -> Tensor:

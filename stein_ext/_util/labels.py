@@ -51,13 +51,18 @@ def check_columns(value: Any, x: Any, name: str) -> None:
         raise _differ(value, x, name)
 
 
-def aligned(value: Any, x: Any, name: str) -> Any:
+def aligned(value: Any, x: Any, name: str, *, columns: bool = True) -> Any:
     """`value`, which has a row for each of x's, with its labelled axes, columns and rows in the order of x's."""
     if hasattr(value, "dims") and hasattr(x, "dims") and set(value.dims) == set(x.dims):
         return value.transpose(*x.dims)
     if hasattr(value, "iloc") and hasattr(x, "iloc"):
         value = _rows_aligned(value, x, name)
-    if not (hasattr(value, "columns") and hasattr(x, "columns") and (moves := misplaced(x.columns, value.columns))):
+    if not (
+        columns
+        and hasattr(value, "columns")
+        and hasattr(x, "columns")
+        and (moves := misplaced(x.columns, value.columns))
+    ):
         return value
     if set(moves) != set(moves.values()):
         raise _differ(value, x, name)

@@ -10,7 +10,12 @@ from torch import Tensor
 from stein_ext._pairs import Pairs
 from stein_ext._util.checks import check_finite
 from stein_ext._util.inputs import BackendName, as_companion, as_count, as_points, as_positive
+from stein_ext._util.labels import aligned
+from stein_ext._util.warn import warn
 from stein_ext.kernels import IMQ, median_bandwidth
+from stein_ext.models.samples import Chains, row_values
+
+_WIDEST_LOG_RATIOS = 10
 
 
 def _kernel(x: Tensor, preconditioner: Any, backend: BackendName) -> IMQ:
@@ -43,17 +48,56 @@ def thin(
     progress: bool | None = None,
 ) -> np.ndarray:
     """The uint32 indices of `n_points` rows. `standardize` divides each column by its mean absolute deviation."""
+    pairs = _pairs(sample, gradient, "gradient", standardize, preconditioner, backend, progress)
+    return pairs.thin(as_count(n_points, "n_points")).cpu().numpy().astype(np.uint32)
+
+
+def thin_gf(
+    sample: Any,
+    log_p: Any,
+    log_q: Any,
+    gradient_q: Any,
+    n_points: int,
+    standardize: bool = True,
+    preconditioner: str = "id",
+    range_cap: float | None = None,
+    *,
+    backend: BackendName = "auto",
+    progress: bool | None = None,
+) -> np.ndarray:
+    """Gradient-free thinning (Fisher and Oates 2023): by the score of a surrogate q, each row weighted by q / p."""
+    pairs = _pairs(sample, gradient_q, "gradient_q", standardize, preconditioner, backend, progress)
+    chains = Chains(pairs.x, pairs.scores, [len(pairs.x)])
+    logs = [row_values(values, sample, chains, name) for name, values in {"log_q": log_q, "log_p": log_p}.items()]
+    if any(values.numel() != len(pairs.x) for values in logs):
+        raise ValueError("log_p and log_q must each have one value per point")
+    ratios = logs[0].flatten() - logs[1].flatten()
+    if (ratios := ratios - ratios.min()).max() > _WIDEST_LOG_RATIOS:
+        warn(f"log_q differs from log_p by more than {_WIDEST_LOG_RATIOS}: take a q that is closer to the target")
+    # A row beyond the second limit is never chosen either way.
+    cap = min(math.inf if range_cap is None else as_positive(range_cap, "range_cap"), 200)
+    return pairs.thin(as_count(n_points, "n_points"), ratios.clamp(max=cap).exp()).cpu().numpy().astype(np.uint32)
+
+
+def _pairs(
+    sample: Any,
+    gradient: Any,
+    name: str,
+    standardize: bool,
+    preconditioner: str,
+    backend: BackendName,
+    progress: bool | None,
+) -> Pairs:
     x = as_points(sample, "sample").detach().double()
-    scores = as_points(as_companion(gradient, "gradient", x), "gradient").detach()
+    scores = as_points(as_companion(aligned(gradient, sample, name), name, x), name).detach()
     if scores.shape != x.shape:
-        raise ValueError(f"gradient has shape {tuple(scores.shape)}, but sample has shape {tuple(x.shape)}")
+        raise ValueError(f"{name} has shape {tuple(scores.shape)}, but sample has shape {tuple(x.shape)}")
     check_finite(x[None], "sample")
-    check_finite(scores[None], "gradient")
+    check_finite(scores[None], name)
     if standardize:
         columns = x.T.clone(memory_format=torch.contiguous_format)  # reductions across short rows are slow
         if (constant := columns.amin(1) == columns.amax(1)).any():
             raise ValueError(f"column {int(constant.nonzero()[0])} of sample is constant, so it cannot be standardized")
         scale = columns.sub_(columns.mean(1, keepdim=True)).abs_().mean(1)
         x, scores = x / scale, scores * scale
-    kernel, m = _kernel(x, preconditioner, backend), as_count(n_points, "n_points")
-    return Pairs.of(x, scores, kernel, backend, progress).thin(m).cpu().numpy().astype(np.uint32)
+    return Pairs.of(x, scores, _kernel(x, preconditioner, backend), backend, progress)

@@ -152,7 +152,7 @@ def stein_matvec(
 ) -> Tensor:
     """`stein_gram(...) @ v` for `v` of `(m,)` or `(m, b)`, without forming the matrix."""
     pairs = Pairs.of(x, score, kernel, backend, progress)
-    v = as_companion(aligned(v, x if y is None else y, "v"), "v", pairs.x)
+    v = as_companion(aligned(v, x if y is None else y, "v", columns=False), "v", pairs.x)
     columns = _columns(pairs.x, x, score, y, score_y, backend)
     if v.ndim not in (1, 2):
         raise ValueError(f"v must have shape (m,) or (m, b), not {tuple(v.shape)}")

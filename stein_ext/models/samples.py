@@ -1,6 +1,7 @@
 """The one way in for a sample and its scores, in whatever form the user has them."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,21 +13,23 @@ from stein_ext._util.checks import check_finite
 from stein_ext._util.inputs import EVENTS_ADVICE, BackendName, as_companion, as_count, as_points, as_real_tensor
 from stein_ext._util.labels import aligned, check_columns
 from stein_ext.models.log_densities import LogDensityScore
-from stein_ext.models.scores import evaluate, is_model, scores_at
+from stein_ext.models.scores import evaluate, in_either_precision, is_model, scores_at
 
 
 class _OnArrays:
     """A function that gets tensors if it takes them, and otherwise arrays of the kind that the points came in."""
 
-    def __init__(self, model: Any, points: Any) -> None:
-        self._model, self._wants_arrays = model, False
+    def __init__(self, on_tensors: Callable[[Tensor], Any], function: Any, points: Any, name: str) -> None:
+        self._on_tensors, self._function, self._name, self._wants_arrays = on_tensors, function, name, False
         self._library = points.__array_namespace__() if hasattr(points, "__array_namespace__") else np
 
     def __call__(self, x: Tensor) -> Any:
         if self._wants_arrays:
             return self._on_array(x)
         try:
-            return evaluate(self._model, x, "auto", "score")
+            with warnings.catch_warnings():  # NumPy's complaint about tensors, which its user never passed
+                warnings.filterwarnings("ignore", "__array_wrap__", DeprecationWarning)
+                return self._on_tensors(x)
         except Exception as error:
             try:
                 values, self._wants_arrays = self._on_array(x), True
@@ -34,9 +37,50 @@ class _OnArrays:
                 raise error from with_arrays
         return values
 
-    def _on_array(self, x: Tensor) -> Any:
-        function = self._model.score if callable(getattr(self._model, "score", None)) else self._model
-        return as_companion(function(self._library.asarray(x.detach().cpu().numpy().copy())), "score", x)
+    def _on_array(self, x: Tensor) -> Tensor:
+        values = self._function(self._library.asarray(x.detach().cpu().numpy().copy()))
+        return as_real_tensor(values, self._name).to(x.device)
+
+
+def on_tensors(function: Any, points: Any, name: str) -> Callable[[Tensor], Tensor]:
+    """A user's function of `points`, or a model's `log_prob`, as a function from tensors to tensors."""
+    function = getattr(function, "log_prob", function)
+    if not callable(function):
+        raise TypeError(f"{name} must be a function of the points, not {type(function).__name__}")
+
+    def call(x: Tensor) -> Tensor:
+        return as_real_tensor(in_either_precision(function, x), name).to(x.device, copy=True)
+
+    is_torch = isinstance(points[0] if is_list_of_chains(points) else points, Tensor)
+    return call if is_torch else _OnArrays(call, function, points, name)
+
+
+def log_densities(function: Callable[[Tensor], Tensor], x: Tensor, name: str) -> Tensor:
+    """(n,), in float64. Those of independent coordinates are added up."""
+    values = function(x).double()
+    if values.shape not in (x.shape[:1], (len(x), 1), x.shape):
+        raise ValueError(
+            f"{name} must give one value per point, but has shape {tuple(values.shape)} for {len(x)} points"
+        )
+    return values if values.ndim == 1 else values.sum(1)
+
+
+def row_values(values: Any, given: Any, chains: "Chains", name: str) -> Tensor:
+    """(n, ...), in float64: an array with the rows of `given`, in chains or not, or a function of the points."""
+    x, _, lengths = chains
+    if callable(values) or hasattr(values, "log_prob"):
+        values = on_tensors(values, given, name)(x.detach())
+    elif is_list_of_chains(given) and isinstance(values, list | tuple) and len(values) == len(lengths):
+        values = torch.cat([as_companion(each, name, x, torch.float64) for each in values])
+    values = as_companion(aligned(values, given, name, columns=False), name, x, torch.float64).detach()
+    if len(set(lengths)) == 1 and values.shape[:2] == (len(lengths), lengths[0]):
+        values = values.flatten(0, 1)
+    if values.shape[:1] != x.shape[:1] or not values.numel():
+        raise ValueError(
+            f"{name} must have a row for each of the {len(x):,} points, but has shape {tuple(values.shape)}"
+        )
+    check_finite(values[None], name)
+    return values
 
 
 class _OnEvents:
@@ -80,7 +124,10 @@ def flatten_events(x: Any, score: Any, *, event_dims: int | None = None) -> tupl
 def _for_the_kind_of(x: Any, score: Any, name: str = "score") -> Any:
     if isinstance(x, Tensor) or isinstance(score, (Tensor, nn.Module, Distribution, LogDensityScore, _OnArrays)):
         return score
-    return _OnArrays(score, x) if is_model(score) else aligned(score, x, name)
+    if not is_model(score):
+        return aligned(score, x, name)
+    function = score.score if callable(getattr(score, "score", None)) else score
+    return _OnArrays(lambda points: evaluate(score, points, "auto", name), function, x, name)
 
 
 def adapted(x: Any, score: Any, name: str = "score") -> tuple[Any, Any]:

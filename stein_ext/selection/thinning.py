@@ -2,14 +2,19 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from stein_ext._pairs import Pairs
 from stein_ext._util.checks import is_concrete
-from stein_ext._util.inputs import BackendName, as_count, check_run_options
-from stein_ext.kernels import Kernel
-from stein_ext.kernels.default import kernel_for
-from stein_ext.models import take_chains
+from stein_ext._util.inputs import BackendName, as_count, as_number, check_run_options
+from stein_ext._util.progress import Progress
+from stein_ext._util.warn import warn
+from stein_ext.kernels import Kernel, Whitened
+from stein_ext.kernels.default import ScalingWarning, kernel_for
+from stein_ext.models import adapted, is_model, scores_at, take_chains
+from stein_ext.models.samples import log_densities, row_values
+from stein_ext.selection._swaps import Objective
 
 
 def thin(
@@ -18,21 +23,86 @@ def thin(
     m: int,
     kernel: Kernel | None = None,
     *,
+    passes: int = 0,
+    log_prob: Any = None,
+    laplacian: Any = None,
+    regularisation: float | None = None,
     backend: BackendName = "auto",
     progress: bool | None = None,
 ) -> Tensor:
     """Greedy Stein thinning: `m` row indices, each lowering the KSD of those chosen as far as one can.
 
     It takes O(nm) time. A row may be chosen again, and a tie goes to the first index. Chains, as `(chains, n, d)` or a
-    list, are put end to end, and the indices count through them.
-    The default kernel is `IMQ()`, which is whitened if the sample is badly scaled.
+    list, are put end to end, and the indices count through them. The default kernel is `IMQ()`, which is whitened if
+    the sample is badly scaled.
+
+    Each of `passes` swaps every chosen row for the best in its place; the indices then come back sorted.
+
+    `log_prob`, an `(n,)` array or a function, regularises the choice towards heavy modes (Bénard et al. 2023), with
+    the strength `regularisation`, by default 1 / m. `laplacian` keeps rows off the saddles between modes. It gives
+    Σ max(0, ∂² log p / ∂xₗ²) in the same way, or is `True`, to differentiate a `score` that is a model.
 
     >>> thin([-3.0, -1.0, 0.0, 1.0], lambda x: -x, 3, IMQ(1.0))
     tensor([2, 1, 3])
     """
     check_run_options(backend, progress)
-    m, (x, scores, _) = as_count(m, "m"), take_chains(x, score, backend)
-    x, scores = x.detach(), scores.detach()
-    if is_concrete(x) and is_concrete(scores):  # under torch.compile or vmap, the default is plain IMQ
-        kernel = kernel_for(kernel, x, scores, backend)
-    return Pairs(x, scores, kernel, backend, progress).thin(m)
+    m, passes, chains = as_count(m, "m"), as_count(passes, "passes", 0), take_chains(x, score, backend)
+    points, scores, is_default = chains.x.detach(), chains.scores.detach(), kernel is None
+    if is_concrete(points) and is_concrete(scores):  # under torch.compile or vmap, the default is plain IMQ
+        kernel = kernel_for(kernel, points, scores, backend)
+    pairs, strength = Pairs(points, scores, kernel, backend, progress), _strength(regularisation, log_prob, m)
+    if log_prob is None and laplacian is None:
+        return thinned(pairs, m, passes, progress)
+
+    def per_row(values: Any, name: str) -> Tensor:
+        return log_densities(lambda _: row_values(values, x, chains, name), points, name)
+
+    offset: Tensor | float = 0.0
+    if laplacian is True:
+        offset = _positive_curvature(points, adapted(x, score)[1], kernel, backend)
+    elif laplacian is not None and laplacian is not False:
+        offset = per_row(laplacian, "laplacian")
+        if is_default and isinstance(kernel, Whitened):
+            message = "the sample is badly scaled, so the kernel is whitened, but laplacian is in the units of x"
+            warn(f"{message}. Pass laplacian=True, or name a kernel.", ScalingWarning)
+    drift = 0.0 if log_prob is None else strength * (values := per_row(log_prob, "log_prob")).sub(values.max())
+    objective = Objective(pairs.columns(), offset, drift)
+    with Progress("thinning", progress) as bar:
+        chosen = objective.greedy(m, bar)
+        return torch.tensor(objective.swapped(chosen, passes, bar)[0] if passes else chosen, device=points.device)
+
+
+def thinned(pairs: Pairs, m: int, passes: int, progress: bool | None) -> Tensor:
+    chosen = pairs.thin(m)
+    if not passes:
+        return chosen
+    with Progress("swapping", progress) as bar:
+        return chosen.new_tensor(Objective(pairs.columns()).swapped(chosen.tolist(), passes, bar)[0])
+
+
+def _strength(regularisation: Any, log_prob: Any, m: int) -> float:
+    if regularisation is None:
+        return 1 / m
+    if log_prob is None:
+        raise ValueError("regularisation needs log_prob")
+    if (strength := as_number(regularisation, "regularisation")) < 0:
+        raise ValueError(f"regularisation must not be negative, but is {strength}")
+    return strength
+
+
+def _positive_curvature(x: Tensor, model: Any, kernel: Any, backend: BackendName) -> Tensor:
+    """Along the kernel's own axes."""
+    if not is_model(model):
+        raise TypeError("laplacian=True needs score to be a callable or a model, not an array")
+    axes = torch.eye(x.shape[1], dtype=x.dtype, device=x.device)
+    if isinstance(kernel, Whitened):
+        covariance = torch.as_tensor(kernel.covariance).to(x.device, torch.float64)
+        axes = torch.linalg.cholesky(covariance.diag() if covariance.ndim == 1 else covariance).T.to(x.dtype)
+    with torch.inference_mode(False), torch.enable_grad():
+        scores = scores_at(points := x.clone().requires_grad_(), model, backend)
+        if not scores.requires_grad:
+            raise ValueError("laplacian=True needs a score that is computed by differentiable torch operations")
+        slopes = (
+            torch.autograd.grad((scores @ axis).sum(), points, retain_graph=True)[0] @ axis for axis in axes.clone()
+        )
+        return sum((slope.double().clamp(min=0) for slope in slopes), x.new_zeros((), dtype=torch.float64))

@@ -1,0 +1,88 @@
+"""A few weighted rows that stand for the model."""
+
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stein_ext._pairs import Pairs
+from stein_ext._util.inputs import BackendName, as_count, check_choice, check_run_options
+from stein_ext._util.memory import check_fits
+from stein_ext._util.progress import Progress
+from stein_ext.kernels import Kernel
+from stein_ext.kernels.default import kernel_for
+from stein_ext.models import take_chains
+from stein_ext.selection import _weighted
+from stein_ext.selection._swaps import Objective, halved
+
+WeightsName = Literal["equal", "simplex", "signed"]
+_MOST_PASSES, _MOST_HALVINGS, _MOST_HALVED_ROWS = 10, 7, 8192
+_GOOD_SHARE = 0.05  # of the squared KSD that independent rows with the same diagonal would have
+
+
+class Compression(NamedTuple):
+    """Rows of a sample, in ascending order, and their weights, which add up to 1."""
+
+    indices: Tensor
+    weights: Tensor
+
+
+def compress(
+    x: Any,
+    score: Any,
+    m: int,
+    kernel: Kernel | None = None,
+    *,
+    weights: WeightsName = "simplex",
+    backend: BackendName = "auto",
+    progress: bool | None = None,
+) -> Compression:
+    """At most `m` rows, and weights that give them a small KSD. Use `weights @ f(x[indices])` for an expectation.
+
+    `weights` is `"simplex"` for positive ones, `"signed"` for any, or `"equal"`, where a row may repeat. The first
+    two hold m columns of u, and take O(nm²) time. Nothing is random. The other arguments are as in `thin`.
+
+    >>> chosen = compress([-3.0, -1.0, 0.0, 1.0], lambda x: -x, 3, IMQ(1.0))
+    >>> chosen.indices, chosen.weights
+    (tensor([1, 2, 3]), tensor([0.3327, 0.3346, 0.3327], dtype=torch.float64))
+    """
+    check_run_options(backend, progress)
+    check_choice(weights, "weights", ("equal", "simplex", "signed"))
+    m, (x, scores, _) = as_count(m, "m"), take_chains(x, score, backend, finite=True)
+    kernel = kernel_for(kernel, x, scores, backend)
+    return compressed(Pairs(x, scores, kernel, backend), kernel, m, weights, backend, progress)
+
+
+@torch.no_grad()
+def compressed(
+    pairs: Pairs, kernel: Kernel, m: int, kind: WeightsName, backend: BackendName, progress: bool | None
+) -> Compression:
+    """For the pairs' resolved kernel."""
+    x = pairs.x
+    with Progress("compression", progress) as bar:
+        if kind == "equal":
+            rows, weights = _equal(pairs, kernel, m, backend, bar), np.full(m, 1 / m)
+        else:
+            m = min(m, len(x))
+            check_fits(16 * m * len(x), x.device, f"m={m:,} columns of {len(x):,} rows", '; use weights="equal"')
+            rows, weights = getattr(_weighted, kind)(pairs.columns(), m, bar)
+    order = np.argsort(rows, kind="stable")
+    return Compression(torch.tensor(rows, device=x.device)[order], torch.from_numpy(weights[order]).to(x))
+
+
+def _equal(pairs: Pairs, kernel: Kernel, m: int, backend: BackendName, progress: Progress) -> list[int]:
+    """Greedy thinning and swaps. If those gain little on random rows, a long thinning is halved too, and swapped."""
+    objective = Objective(pairs.columns())
+    chosen, value = objective.swapped(pairs.thin(m).tolist(), _MOST_PASSES, progress)
+    halvings = min(_MOST_HALVINGS, max(1, _MOST_HALVED_ROWS // m).bit_length() - 1)
+    if not halvings or value <= _GOOD_SHARE * objective.u.diagonal[chosen].sum():
+        return chosen
+
+    def gram(rows: Tensor, columns: Tensor) -> Tensor:
+        block = Pairs(pairs.x[rows], pairs.scores[rows], kernel, backend, wide=True)
+        return block.gram((pairs.x[columns], pairs.scores[columns]))
+
+    start = halved(gram, pairs.thin(m << halvings), m, progress)
+    other, other_value = objective.swapped(start.tolist(), _MOST_PASSES, progress)
+    return other if other_value < value else chosen
