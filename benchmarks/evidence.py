@@ -15,13 +15,13 @@ import torch
 from torch import Tensor
 
 import stein_ext as se
-from stein_ext.gof import CATALOGUE
+from stein_ext.gof import SCORE_TESTS
 from stein_ext.study.trials import published_models
 
 N, D = 1000, 5
 TRIALS = {"Gaussian 0": 1000, "RBM 0": 300, "RBM 0.01": 300}  # and 100 of the others
 POOL = 50  # samples' worth of RBM points, from which each trial draws its own, as in Schrab et al.
-TESTS: dict[str, Callable[[Tensor, Tensor], Any]] = {name: entry.run for name, entry in CATALOGUE.items()}
+TESTS: dict[str, Callable[[Tensor, Tensor], Any]] = {name: entry.run for name, entry in SCORE_TESTS.items()}
 TESTS |= {"fssd, random": partial(se.fssd_test, optimise=False), "lsd, affine": partial(se.lsd_test, critic="affine")}
 TESTS |= {"ksd, linear": partial(se.ksd_test, kernel=se.Linear(1.0, centre=0.0)), "check": se.check}
 TESTS = {name: TESTS[name] for name in os.environ.get("ONLY", ";".join(TESTS)).split(";")}

@@ -20,19 +20,26 @@ from stein_ext.discrepancies import (
     stein_terms,
     witness,
 )
+from stein_ext.discrepancies.discrete import discrete_ksd_squared
+from stein_ext.estimation import Expectation, expectation
 from stein_ext.gof import (
     AggregatedResult,
     CriticResult,
     FSSDResult,
+    ModeWeightResult,
+    RelativeResult,
     ResampledResult,
     SteinTestResult,
     aggregated_ksd_test,
+    discrete_ksd_test,
     fssd_test,
     incomplete_ksd_test,
     ksd_test,
     linear_ksd_test,
     lsd_test,
+    mode_weight_test,
     nystrom_ksd_test,
+    relative_ksd_test,
     stein_identity_test,
 )
 from stein_ext.gof._resampling.autocorrelation import AutocorrelationWarning
@@ -40,7 +47,7 @@ from stein_ext.kernels import IMQ, RBF, Kernel, Linear, Matern52, Radial, Tilted
 from stein_ext.kernels.default import ScalingWarning
 from stein_ext.learned import AffineCritic, MLPCritic, lsd, stein_operator
 from stein_ext.learned.training import TrainingCurves
-from stein_ext.models import GaussBernRBM, flatten_events, score_from_log_prob
+from stein_ext.models import BernoulliRBM, GaussBernRBM, Ising, flatten_events, score_from_log_prob, unconstrain
 from stein_ext.particles import ksd_descent, svgd
 from stein_ext.readers import Draws, read_array, read_draws, read_stan, read_text
 from stein_ext.readers.samplers import from_arviz, from_cmdstanpy, from_emcee, from_numpyro, from_pymc, from_pyro
@@ -56,19 +63,24 @@ __all__ = [
     "AggregatedResult",
     "AutocorrelationWarning",
     "BackendWarning",
+    "BernoulliRBM",
     "Compression",
     "CriticResult",
     "Draws",
+    "Expectation",
     "FSSDResult",
     "Finding",
     "GaussBernRBM",
     "Info",
+    "Ising",
     "KSDDiagnostics",
     "Kernel",
     "Linear",
     "MLPCritic",
     "Matern52",
+    "ModeWeightResult",
     "Radial",
+    "RelativeResult",
     "Report",
     "ResampledResult",
     "ResultOverflowError",
@@ -83,6 +95,9 @@ __all__ = [
     "check",
     "compress",
     "cumulative_ksd",
+    "discrete_ksd_squared",
+    "discrete_ksd_test",
+    "expectation",
     "flatten_events",
     "from_arviz",
     "from_cmdstanpy",
@@ -102,11 +117,13 @@ __all__ = [
     "lsd",
     "lsd_test",
     "median_bandwidth",
+    "mode_weight_test",
     "nystrom_ksd_test",
     "read_array",
     "read_draws",
     "read_stan",
     "read_text",
+    "relative_ksd_test",
     "score_from_log_prob",
     "stein_gram",
     "stein_identity_test",
@@ -116,6 +133,7 @@ __all__ = [
     "stein_weights",
     "svgd",
     "thin",
+    "unconstrain",
     "witness",
 ]
 

@@ -132,3 +132,11 @@ def points_like(x: Tensor, value: Any, name: str) -> Tensor:
             f"{name} has shape {tuple(points.shape)}, but x has shape {tuple(x.shape)}: their columns differ"
         )
     return points
+
+
+def as_rows_of(value: Any, name: str, x: Tensor) -> Tensor:
+    """Distinct indices of its rows."""
+    rows, n = torch.as_tensor(value, device=x.device), len(x)
+    if rows.dtype not in (torch.int32, torch.int64) or rows.ndim != 1 or not 0 <= rows.min() <= rows.max() < n:
+        raise ValueError(f"{name} must be a count, or a non-empty list of integer rows from 0 to {n - 1}")
+    return rows.unique()

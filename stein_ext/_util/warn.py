@@ -11,7 +11,7 @@ import torch
 
 # Torch's frames lie between ours and the caller's, in an op or a decorator.
 _INNER_FOLDERS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(torch.__file__) + os.sep)
-_recording: ContextVar[list[str] | None] = ContextVar("recording", default=None)
+_recording: ContextVar[tuple[list[str] | None, bool]] = ContextVar("recording", default=(None, False))
 
 
 class BackendWarning(RuntimeWarning):
@@ -19,8 +19,11 @@ class BackendWarning(RuntimeWarning):
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
-    if (messages := _recording.get()) is not None and message not in messages:
+    messages, silently = _recording.get()
+    if messages is not None and message not in messages:
         messages.append(message)
+    if silently:
+        return
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_code.co_filename.startswith(_INNER_FOLDERS):
         frame, level = frame.f_back, level + 1
@@ -28,10 +31,10 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
 
 
 @contextmanager
-def recorded() -> Iterator[list[str]]:
+def recorded(*, silently: bool = False) -> Iterator[list[str]]:
     """This thread's messages, whatever Python's filters do with them."""
     messages: list[str] = []
-    token = _recording.set(messages)
+    token = _recording.set((messages, silently or _recording.get()[1]))
     try:
         yield messages
     finally:

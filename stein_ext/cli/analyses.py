@@ -19,14 +19,16 @@ from stein_ext._pairs import Pairs
 from stein_ext._util.files import write_picture, write_whole
 from stein_ext.build_info import why_not_native
 from stein_ext.cli.inputs import read_sample
-from stein_ext.gof import CATALOGUE
+from stein_ext.gof import SCORE_TESTS
 from stein_ext.kernels import as_kernel
 from stein_ext.kernels.default import kernel_for
 from stein_ext.models.samples import chain_rows
 from stein_ext.readers import Draws
+from stein_ext.selection.compression import compressed
+from stein_ext.selection.thinning import thinned
 
 KERNELS = {"imq": se.IMQ, "rbf": se.RBF, "matern52": se.Matern52}
-TESTS = {name: entry.run for name, entry in CATALOGUE.items() if entry.takes("kernel")}
+TESTS = {name: entry.run for name, entry in SCORE_TESTS.items() if entry.takes("kernel")}
 _AS_FLAGS = {
     'ksd_test with bootstrap="markov"': "--bootstrap markov",
     "Wrap the kernel in Whitened(...)": "Pass --whiten",
@@ -63,7 +65,7 @@ def ksd(draws: Draws, kernel: se.Kernel | None, options: argparse.Namespace) -> 
 
 def test(draws: Draws, kernel: se.Kernel | None, options: argparse.Namespace) -> Report:
     x, score = _rows(draws.x), _rows(draws.score)
-    entry, generator = CATALOGUE[options.method], torch.Generator().manual_seed(options.seed)
+    entry, generator = SCORE_TESTS[options.method], torch.Generator().manual_seed(options.seed)
     settings = entry.options(
         alpha=options.alpha, backend=options.backend, generator=generator, progress=options.progress
     )
@@ -88,7 +90,14 @@ def test(draws: Draws, kernel: se.Kernel | None, options: argparse.Namespace) ->
 def thin(draws: Draws, kernel: se.Kernel | None, options: argparse.Namespace) -> Report:
     x, score = _rows(draws.x), _rows(draws.score)
     kernel, m = kernel_for(kernel, x, score, options.backend), options.points or min(100, len(x))
-    chosen = Pairs(x, score, kernel, options.backend, options.progress).thin(m)
+    pairs, weights = Pairs(x, score, kernel, options.backend, options.progress), None
+    passes, kind = getattr(options, "passes", 0), getattr(options, "weights", None)
+    if kind := kind or ("simplex" if getattr(options, "weights_out", None) else None):
+        if passes:
+            raise ValueError("--passes belongs to plain thinning: --weights equal makes its own")
+        chosen, weights = compressed(pairs, kernel, m, kind, options.backend, options.progress)
+    else:
+        chosen = thinned(pairs, m, passes, options.progress)
     if isinstance(kernel, se.Whitened) and not (options.whiten or options.json):  # stdout holds only the rows
         print(f"stein-ext: the sample is badly scaled, so the kernel is {kernel}", file=sys.stderr)
     # Counted as in the files, with the burn-in.
@@ -98,7 +107,9 @@ def thin(draws: Draws, kernel: se.Kernel | None, options: argparse.Namespace) ->
     def draw(ax: Any) -> None:
         se.plot.thinned(x, chosen, names=draws.names, ax=ax)
 
-    return Report("\n".join(map(str, indices)), {"indices": indices}, draw, kernel, x[chosen])
+    fields = {"indices": indices} | ({} if weights is None else {"weights": weights.tolist()})
+    text = "\n".join(" ".join(map(str, row)) for row in zip(*fields.values(), strict=True))
+    return Report(text, fields, draw, kernel, x[chosen])
 
 
 def _kernel(x: Tensor, options: argparse.Namespace) -> se.Kernel | None:
@@ -151,6 +162,14 @@ def run(options: argparse.Namespace) -> int:
     common |= {"bandwidth": report.kernel.bandwidth, "whitened": isinstance(report.kernel, se.Whitened)}
     if options.out:
         write_whole(options.out, _as_file(report.points.cpu().numpy(), draws.names, options.out.suffix))
+    if path := getattr(options, "weights_out", None):
+        table = np.array(list(zip(report.fields["indices"], report.fields["weights"], strict=True)), object)
+        write_whole(
+            path,
+            _as_file(table, ("index", "weight"), ".csv")
+            if path.suffix.lower() == ".csv"
+            else _as_file(table[:, 1].astype(float), None, ".npy"),
+        )
     if axes is not None:
         report.draw(axes)
         write_picture(options.plot, axes.figure)

@@ -15,6 +15,8 @@ from stein_ext.readers.draws import check_agreement, join
 def read_files(options: argparse.Namespace, outputs: Sequence[Path | None]) -> list[Draws]:
     """Each file's chains, which may differ in length."""
     files, scores = _paths(options)
+    if len({path.resolve() for path in outputs if path}) < len(list(filter(None, outputs))):
+        raise ValueError("two outputs are the same file")
     for output in filter(None, outputs):
         if output.exists() and any(output.samefile(path) for path in [*files, *scores]):
             raise ValueError(f"{output} is an input, and would be overwritten")
@@ -40,7 +42,10 @@ def without_burn_in(draws: Draws, options: argparse.Namespace) -> Draws:
 
 def read_sample(options: argparse.Namespace) -> Draws:
     """The chains, on the device and in the dtype that were asked for."""
-    parts = [without_burn_in(part, options) for part in read_files(options, [options.plot, options.out])]
+    parts = [
+        without_burn_in(part, options)
+        for part in read_files(options, [options.plot, options.out, getattr(options, "weights_out", None)])
+    ]
     dtype = getattr(torch, options.dtype) if options.dtype else reduce(torch.promote_types, (p.x.dtype for p in parts))
     moved = [
         part._replace(x=part.x.to(options.device, dtype), score=part.score.to(options.device, dtype)) for part in parts

@@ -106,6 +106,9 @@ def build() -> argparse.ArgumentParser:
     add = _add_analysis(commands, "thin", "choose the rows that best represent the model", "the choice").add_argument
     add("-m", "--points", type=values.integer(1), metavar="M", help="how many (default 100, or n if that is less)")
     add("--out", type=values.output(".csv", ".npy"), metavar="FILE", help="write the chosen points: .csv or .npy")
+    add("--passes", type=values.integer(0), default=0, metavar="N", help="of swaps, which lower the KSD (default 0)")
+    add("--weights", choices=["equal", "simplex", "signed"], help="choose weights too, and print each after its row")
+    add("--weights-out", type=values.output(".csv", ".npy"), metavar="FILE", help="write them (default kind: simplex)")
 
     show = commands.add_parser("demo", help="test a true and a perturbed RBM")
     show.add_argument("--device", type=values.device, default="cpu", help="cpu (the default), cuda or cuda:N")

@@ -11,8 +11,9 @@ if TYPE_CHECKING:
 MOST_FINDINGS, _MOST_PARAMETERS, _MOST_CHAINS = 10, 10, 12
 _BLIND_SPOT = (
     "No Stein test sees a distant mode that every chain missed, nor the weights of well-separated modes, nor a mistake "
-    "in the model itself."
+    "in the model itself. Give check the log_prob, and it looks for modes."
 )
+_LESSER_BLIND_SPOT = "No test sees a mode that the search missed, nor a mistake in the model itself."
 
 
 def number(value: float, layout: str) -> str:
@@ -44,11 +45,13 @@ def notes(report: "Report") -> list[str]:
         return [f"There are {more:,} more findings in the JSON."]
     if not report.passed:
         return []
+    blind_spot = _BLIND_SPOT if report.modes is None else _LESSER_BLIND_SPOT
+    blind_spot = "The search found no second mode. " * (report.modes == ()) + blind_spot
     typical, hardest = (f"{shift:.2g} sd" for shift in report.detectable_shift)
     if not math.isfinite(report.detectable_shift[1]):
-        return ["With so few effective draws, even a large shift of a mean could have gone unseen.", _BLIND_SPOT]
+        return ["With so few effective draws, even a large shift of a mean could have gone unseen.", blind_spot]
     exception = "" if typical == hardest else f" (up to {hardest} for the hardest parameter)"
-    return [f"A shift of one mean by about {typical} would probably have been seen{exception}.", _BLIND_SPOT]
+    return [f"A shift of one mean by about {typical} would probably have been seen{exception}.", blind_spot]
 
 
 def worst_parameters(report: "Report", count: int = _MOST_PARAMETERS) -> list["ParameterSummary"]:
@@ -62,15 +65,21 @@ def tables(report: "Report") -> list[list[list[str]]]:
     parameters = [["Parameter", "Evidence", "R-hat", "ESS"]]
     for each in worst_parameters(report):
         parameters.append([each.name, f"{each.evidence:.2f}", number(each.rhat, ".3f"), number(each.ess, ",.0f")])
+    rows = [[f"mode {k}", f"{mode.share:.1%}", f"{mode.model_share:.1%}"] for k, mode in enumerate(report.modes or ())]
+    modes = [[["Mode", "Draws", "Model"], *rows]] if rows else []
     has_divergences = report.chains[0].divergences is not None
     has_blame = len(report.chains) > 1 and not report.passed
     if not (has_blame or has_divergences):
-        return [parameters]
+        return [parameters, *modes]
     chains = [["Chain", "Draws", "Blame", "Divergences"]]
     shown = report.chains if len(report.chains) <= _MOST_CHAINS else sorted(report.chains, key=lambda each: -each.blame)
     for chain in shown[:_MOST_CHAINS]:
         chains.append([chain.name, f"{chain.draws:,}", f"{chain.blame:.0%}", str(chain.divergences)])
-    return [parameters, [list(itertools.compress(row, [True, True, has_blame, has_divergences])) for row in chains]]
+    return [
+        parameters,
+        [list(itertools.compress(row, [True, True, has_blame, has_divergences])) for row in chains],
+        *modes,
+    ]
 
 
 def legend(report: "Report") -> str:

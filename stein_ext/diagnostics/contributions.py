@@ -1,14 +1,12 @@
 """How certain the U-statistic is, and which points make it large."""
 
-import math
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from stein_ext._pairs import Pairs
 from stein_ext._util.checks import narrowed
 from stein_ext._util.inputs import BackendName, check_run_options
+from stein_ext.discrepancies.exact import jackknife_error, mean_with_the_others
 from stein_ext.kernels import Kernel, as_kernel
 from stein_ext.models import take_chains
 
@@ -31,10 +29,6 @@ def ksd_diagnostics(
     x, scores, _ = take_chains(x, score, backend)
     if (n := len(x)) < 3:
         raise ValueError(f"the standard error needs at least 3 points, but x has {n}")
-    with torch.no_grad():
-        kernel = as_kernel(kernel).resolved(x, backend=backend)
-        earlier = Pairs(x, scores, kernel, backend, progress).row_sums()[0]
-        later = Pairs(x.flip(0), scores.flip(0), kernel, backend, progress).row_sums()[0].flip(0)
-    contributions = (earlier + later) / (n - 1)
-    error = contributions.std() * (2 * (n - 1) / (n - 2) / math.sqrt(n))
+    contributions = mean_with_the_others(x, scores, as_kernel(kernel).resolved(x, backend=backend), backend, progress)
+    error = jackknife_error(contributions)
     return KSDDiagnostics(*(narrowed(values, x.dtype) for values in (contributions.mean(), error, contributions)))

@@ -24,6 +24,7 @@ class Finding:
     | `"correlation"` | That of the parameter's score with another parameter, which should be zero |
     | `"stuck"` | The share of the draws for which it stands still |
     | `"chain"` | Its share of the blame |
+    | `"mode"` | Its share of the draws, less its share of the model |
     """
 
     name: str
@@ -52,6 +53,13 @@ class ParameterSummary:
     evidence: float  # its largest standardised equation, over the size at which that alone would fail the check
 
 
+@dataclass(frozen=True)
+class ModeSummary:
+    location: tuple[float, ...]
+    share: float  # of the draws
+    model_share: float
+
+
 @dataclass(frozen=True, kw_only=True)
 class Report:
     """Whether the draws come from the model, and if not, where they differ. It prints as text, or as HTML."""
@@ -66,6 +74,7 @@ class Report:
     # The shift of one mean, in standard deviations, that would be caught 4 times in 5: for the typical parameter, and
     # the hardest.
     detectable_shift: tuple[float, float]
+    modes: tuple[ModeSummary, ...] | None = None  # None without a log density, and empty if it showed only one
 
     @property
     def passed(self) -> bool:

@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from stein_ext._util.inputs import BackendName, as_level, check_generator, check_run_options
-from stein_ext.diagnostics import _findings, _mistakes
+from stein_ext.diagnostics import _findings, _mistakes, _modes
 from stein_ext.diagnostics._evidence import Evidence
 from stein_ext.diagnostics._run import Run, as_run
 from stein_ext.diagnostics.convergence import rhat_and_ess
 from stein_ext.diagnostics.report import ChainSummary, ParameterSummary, Report, Verdict
+from stein_ext.models import score_from_log_prob
+from stein_ext.readers import Draws
 
 _LEAST_DRAWS, _DRAWS_IN_THE_TAIL, _LEAST_ALPHA = 999, 20, 1e-4
 _MOST_STRAYS = 0.01  # of a chain
@@ -25,6 +28,7 @@ def check(
     names: Any = None,
     alpha: float = 0.05,
     divergences: Sequence[int] | None = None,
+    log_prob: Any = None,
     generator: torch.Generator | None = None,
     backend: BackendName = "auto",
 ) -> Report:
@@ -32,7 +36,8 @@ def check(
 
     `x` is `(n, d)`, `(chains, n, d)`, a list of chains of any lengths, or `Draws`, which brings its scores and names.
     It must be unconstrained, and without warm-up. The rows may be independent or not, and in any units.
-    `divergences` counts those of each chain, for the report.
+    `divergences` counts those of each chain, for the report. With `log_prob`, the unnormalised log density of `(n, d)`
+    points, the weights of the modes are tested too, and `score` may be left out.
 
     >>> x = torch.randn(4, 500, 2, generator=torch.Generator().manual_seed(0))
     >>> report = check(x * torch.tensor([1.0, 0.7]), torch.neg, names=["mu", "log sigma"])
@@ -43,11 +48,19 @@ def check(
     check_generator(generator)
     if (alpha := as_level(alpha)) < _LEAST_ALPHA:
         raise ValueError(f"alpha must be at least {_LEAST_ALPHA:g}, not {alpha:g}")
+    if score is None and log_prob is not None and not isinstance(x, Draws):
+        score = log_prob if isinstance(log_prob, torch.distributions.Distribution) else score_from_log_prob(log_prob)
     whole = as_run(x, score, names, divergences, backend)
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         run, fixed = _without_fixed_parameters(whole)
         draws = max(_LEAST_DRAWS, math.ceil(_DRAWS_IN_THE_TAIL / alpha) - 1)
-        return _report(run, lambda rows: Evidence.of(rows, draws, generator, backend), alpha, fixed)
+        weigh = partial(Evidence.of, draws=draws, generator=generator, backend=backend)
+        if log_prob is None:
+            return _report(run, weigh, alpha, fixed)
+        given = x.x if isinstance(x, Draws) else x
+        return _modes.with_modes(
+            lambda level: _report(run, weigh, level, fixed), whole, given, log_prob, alpha, generator
+        )
 
 
 def _without_fixed_parameters(run: Run) -> tuple[Run, list[str]]:

@@ -210,3 +210,19 @@ def _columns(
 def _as_rows(scores: Any, y: Tensor) -> Tensor:
     scores = as_companion(scores, "score_y", y)
     return scores.flatten(1) if scores.ndim > 2 else scores
+
+
+@torch.no_grad()
+def mean_with_the_others(
+    x: Tensor, scores: Tensor, kernel: Kernel, backend: BackendName, progress: bool | None
+) -> Tensor:
+    """Each row's mean u with every other, in float64, for a resolved kernel."""
+    earlier = Pairs(x, scores, kernel, backend, progress).row_sums()[0]
+    later = Pairs(x.flip(0), scores.flip(0), kernel, backend, progress).row_sums()[0].flip(0)
+    return (earlier + later) / (len(x) - 1)
+
+
+def jackknife_error(contributions: Tensor) -> Tensor:
+    """Of a U-statistic, from each row's mean with the others."""
+    n = len(contributions)
+    return contributions.std() * (2 * (n - 1) / (n - 2) / n**0.5)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from stein_ext._util.copies import row_keys
 from stein_ext._util.spacing import evenly_spaced
 from stein_ext._util.warn import warn
 from stein_ext.gof._resampling.autocorrelation import AutocorrelationWarning
@@ -89,9 +90,8 @@ def _rows_inspected(x: Tensor) -> int:
 
 def _repeats_per_row(x: Tensor, skip_stays: bool) -> float:
     """The pairs of equal rows over n, less those that the values' rounding explains."""
-    rows = np.ascontiguousarray(x[: max(_USUAL_ROWS, 4 * _MOST_VALUES // x.shape[1])].cpu().numpy())
-    bits = rows.view(np.uint32)
-    keys = np.einsum("nk,k->n", bits, np.random.default_rng(0).integers(2**63, size=bits.shape[1], dtype=np.uint64))
+    rows = x[: max(_USUAL_ROWS, 4 * _MOST_VALUES // x.shape[1])].cpu().numpy()
+    keys = row_keys(rows)
     if skip_stays:
         moved = np.append(True, keys[1:] != keys[:-1])
         rows, keys = rows[moved], keys[moved]
@@ -139,7 +139,7 @@ def warn_if_dependent(x: Tensor, scores: Tensor, *, band: int | None = None, may
         _warn_of_repeats(x, float(lags.features[1, 0]))
 
 
-def warn_if_misarranged(x: Tensor, scores: Tensor, lengths: list[int]) -> None:
+def warn_if_misarranged(x: Tensor, scores: Tensor, lengths: list[int], *, may_repeat: bool = False) -> None:
     """For a test of chains, in which a row must depend most on its neighbours."""
     if len(x) < _FEWEST_ROWS:
         return
@@ -148,7 +148,7 @@ def warn_if_misarranged(x: Tensor, scores: Tensor, lengths: list[int]) -> None:
     excess = lags.correlations - nearest
     is_sure = excess > np.maximum(math.sqrt(2) * lags.spike_bar, _LEAST_MOVE / np.sqrt(2 * lags.features))
     if not is_sure.any():
-        return _warn_of_repeats(x, float(lags.features[1, 0]), skip_stays=True)
+        return None if may_repeat else _warn_of_repeats(x, float(lags.features[1, 0]), skip_stays=True)
     strength = np.where(is_sure, excess, 0).max(0)
     lag = 1 + int((strength >= 0.8 * strength.max()).argmax())
     if len(lengths) > 1 and lag % lengths[0] == 0:

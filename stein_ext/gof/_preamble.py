@@ -55,6 +55,7 @@ def take_input(
     chains: bool = False,
     band: Callable[[int], int] | None = None,
     may_repeat: bool = False,
+    name: str = "score",
 ) -> Given:
     """The rows must be independent, unless the test takes `chains`. Each of those needs `least` rows.
 
@@ -62,16 +63,23 @@ def take_input(
     """
     check_run_options(backend, progress)
     check_generator(generator)
-    alpha, (x, score) = as_level(alpha), (x, score) if is_list_of_chains(x) else adapted(x, score)
+    alpha, (x, score) = as_level(alpha), (x, score) if is_list_of_chains(x) else adapted(x, score, name)
     if not chains and (getattr(x, "ndim", 0) == 3 or is_list_of_chains(x)):
         shape = tuple(x.shape) if hasattr(x, "shape") else f"a list of {len(x)} arrays"
         raise ValueError(
             f"x must have shape (n, d), not {shape}; chains need bootstrap='markov', or check{EVENTS_ADVICE}"
         )
-    points, scores, lengths = take_chains(x if chains else as_points(x), score, backend, finite=True)
+    points, scores, lengths = take_chains(x if chains else as_points(x), score, backend, finite=True, name=name)
     check_size(min(lengths), least)
     warn_of_rows(points, scores, lengths if chains else None, band(len(points)) if band else None, may_repeat)
     return Given(points, scores, alpha, lengths, backend)
+
+
+def in_the_form_of(given: Any, rows: Tensor, scores: Tensor, lengths: list[int]) -> tuple[Any, Any]:
+    """For a test that finds its own scores: as lists of chains, if that is how the points came."""
+    if is_list_of_chains(given) or getattr(given, "ndim", 0) == 3:
+        return rows.split(lengths), scores.split(lengths)
+    return rows, scores
 
 
 def warn_of_rows(
@@ -88,7 +96,7 @@ def warn_of_rows(
     if lengths is None:
         warn_if_dependent(x, scores, band=band, may_repeat=may_repeat)
     else:
-        warn_if_misarranged(x, scores, lengths)
+        warn_if_misarranged(x, scores, lengths, may_repeat=may_repeat)
 
 
 def carries_warnings(test: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stein_ext._pairs import Pairs
 from stein_ext._util import random as _random
-from stein_ext._util.inputs import BackendName, as_count
+from stein_ext._util.inputs import BackendName, as_count, as_rows_of
 from stein_ext._util.memory import check_fits
 from stein_ext._util.packing import unpack
 from stein_ext._util.progress import Progress
@@ -104,10 +104,7 @@ def _landmark_rows(landmarks: Any, x: Tensor, generator: torch.Generator | None)
         landmarks = min(1000, math.ceil(4 * math.sqrt(n)))
     if not isinstance(landmarks, list | tuple | range) and getattr(landmarks, "ndim", 0) == 0:
         return _random.permutation(n, x, generator)[: as_count(landmarks, "landmarks")].clone()
-    rows = torch.as_tensor(landmarks, device=x.device)
-    if rows.dtype not in (torch.int32, torch.int64) or rows.ndim != 1 or not 0 <= rows.min() <= rows.max() < n:
-        raise ValueError(f"landmarks must be a count, or a non-empty list of integer rows from 0 to {n - 1}")
-    return rows.unique()
+    return as_rows_of(landmarks, "landmarks", x)
 
 
 def projection(gram: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,9 +1,9 @@
 """What every test returns."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor
 
@@ -43,8 +43,13 @@ class SteinTestResult:
             return {}
         return {"flip_probability": self.flip_probability, "autocorrelation_time": self.autocorrelation_time}
 
+    _VERDICTS: ClassVar[tuple[str, str]] = "no evidence against the model", "reject the model"
+
+    def _own_rows(self) -> dict[str, object]:
+        return {}
+
     def __str__(self) -> str:
-        verdict = "reject the model" if self.reject else "no evidence against the model"
+        verdict = self._VERDICTS[self.reject]
         rows: dict[str, object] = {"statistic": f"{self.statistic:.6g}", "p-value": f"{self.pvalue:.4g}"}
         rows["points"] = f"{self.n:,}"
         if self.kernel is not None:
@@ -55,7 +60,7 @@ class SteinTestResult:
             rows["flips"] = (
                 f"probability {self.flip_probability:.3g}; the autocorrelation time is {self.autocorrelation_time:.3g}"
             )
-        lines = [f"  {name:<10} {value}" for name, value in rows.items()]
+        lines = [f"  {name:<10} {value}" for name, value in (rows | self._own_rows()).items()]
         lines += [f"  {'warning':<10} {message}" for message in self.warnings]
         return "\n".join([f"{self.method}: {verdict} at alpha = {self.alpha:g}", *lines])
 
@@ -91,6 +96,43 @@ class CriticResult(SteinTestResult):
     """Of a test of Stein's identity for one critic. `curves` show its training, if it had any."""
 
     critic: Callable[[Tensor], Tensor] = field(repr=False)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RelativeResult(SteinTestResult):
+    """Of the null hypothesis that the model p fits at least as well as q."""
+
+    standard_error: float  # of the statistic
+    _VERDICTS = "no evidence that q fits better than p", "q fits better than p"
+
+    def details(self) -> dict[str, Any]:
+        return {"standard_error": self.standard_error}
+
+    def _own_rows(self) -> dict[str, object]:
+        return {"its error": f"{self.standard_error:.3g}"}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ModeWeightResult(SteinTestResult):
+    """Of the null hypothesis that each mode has its due share of the sample."""
+
+    modes: Tensor = field(repr=False)  # (modes, d)
+    sample_shares: Tensor
+    model_shares: Tensor
+    _VERDICTS = "no evidence against the modes' weights", "the modes' weights are wrong"
+
+    def details(self) -> dict[str, Any]:
+        return {name: getattr(self, name).tolist() for name in ("modes", "sample_shares", "model_shares")}
+
+    def _own_rows(self) -> dict[str, object]:
+        return {
+            f"mode {k}": f"{share:.1%} of the sample and {due:.1%} of the model, at {describe_point(mode)}"
+            for k, (mode, share, due) in enumerate(zip(*self.details().values(), strict=True))
+        }
+
+
+def describe_point(point: Sequence[float]) -> str:
+    return f"({', '.join(f'{value:.4g}' for value in point[:4])}{', ...' * (len(point) > 4)})"
 
 
 def upper_tail(t: float) -> float:

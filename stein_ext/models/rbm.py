@@ -41,7 +41,7 @@ class GaussBernRBM(nn.Module):
         if B.ndim < 2 or B.numel() == 0 or b.shape[-1:] != B.shape[-2:-1] or c.shape[-1:] != B.shape[-1:]:
             raise ValueError(f"B must be (..., d, hidden), b (..., d) and c (..., hidden), but {shapes}")
         _broadcast(shapes, B.shape[:-2], b.shape[:-1], c.shape[:-1])
-        self.B, self.b, self.c = (_as_parameter(value, B) for value in (B, b, c))
+        self.B, self.b, self.c = (as_parameter(value, B) for value in (B, b, c))
         for name, value in self.named_parameters():
             check_finite(value.detach().reshape(1, -1, value.shape[-1]), name)
         self.coupling = as_number(coupling, "coupling")
@@ -176,7 +176,7 @@ def _broadcast(description: str, *shapes: torch.Size) -> torch.Size:
     return torch.Size(max(size, default=1) for size in sizes)
 
 
-def _as_parameter(value: Tensor, like: Tensor) -> nn.Parameter:
+def as_parameter(value: Tensor, like: Tensor) -> nn.Parameter:
     """A Parameter is shared with the caller; anything else is copied."""
     if isinstance(value, nn.Parameter) and (value.dtype, value.device) == (like.dtype, like.device):
         return value

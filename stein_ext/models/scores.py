@@ -49,7 +49,7 @@ def evaluate(model: Any, x: Tensor, backend: BackendName, name: str, event_dims:
         return model.score(x, backend=backend)
     if isinstance(model, Distribution):
         check_distribution(model, x, name, event_dims)
-        return in_either_precision(lambda points: gradients(lambda at: model.log_prob(at).sum(), points)[0], x)
+        return distribution_scores(model, x)
     function = _method(model, "score") or (model if callable(model) else score_from_log_prob(model.log_prob))
     if function is model and _method(model, "log_prob"):
         warn(
@@ -63,6 +63,10 @@ def evaluate(model: Any, x: Tensor, backend: BackendName, name: str, event_dims:
     if isinstance(values, Distribution):
         raise TypeError(f"{name} returned a distribution, not scores: pass that distribution, such as flow()")
     return as_companion(values, name, x).clone()  # it may be a buffer that the next call reuses
+
+
+def distribution_scores(model: Distribution, x: Tensor) -> Tensor:
+    return in_either_precision(lambda points: gradients(lambda at: model.log_prob(at).sum(), points)[0], x)
 
 
 def in_either_precision(function: Callable[[Tensor], Any], x: Tensor) -> Any:
@@ -85,8 +89,8 @@ def check_distribution(model: Distribution, x: Tensor, name: str, event_dims: in
     if warns and support is not None and not is_whole_space(support):
         warn(
             f"{title} has bounded support. Stein's identity fails where the density does not vanish at the "
-            "boundary, and a correct sample is then rejected. Transform the sample and the model to the "
-            "whole space first, with a logarithm for example."
+            "boundary, and a correct sample is then rejected. Map the sample and its scores to the "
+            "whole space first, with `unconstrain`."
         )
     shape, event = (*model.batch_shape, *model.event_shape), tuple(model.event_shape)
     broadcasts = len(shape) <= x.ndim and all(a in (1, b) for a, b in zip(shape[::-1], x.shape[::-1], strict=False))

@@ -8,14 +8,14 @@ from torch import distributions
 from torch.distributions import Distribution, constraints
 
 
-def _innermost(support: Any) -> Any:
+def innermost(support: Any) -> Any:
     while hasattr(support, "base_constraint"):
         support = support.base_constraint
     return support
 
 
 def is_whole_space(support: Any) -> bool:
-    return isinstance(_innermost(support), type(constraints.real))
+    return isinstance(innermost(support), type(constraints.real))
 
 
 def support_of(model: Distribution) -> Any:
@@ -34,13 +34,13 @@ def support_of(model: Distribution) -> Any:
         return None
 
 
-def _ends(support: Any) -> list[torch.Tensor] | None:
+def ends_of(support: Any) -> list[torch.Tensor] | None:
     """Of a range of single numbers."""
-    support = _innermost(support)
+    support = innermost(support)
     if not (is_whole_space(support) or hasattr(support, "lower_bound") or hasattr(support, "upper_bound")):
         return None
     ends = getattr(support, "lower_bound", -math.inf), getattr(support, "upper_bound", math.inf)
-    return [torch.as_tensor(end) * 1.0 for end in ends]
+    return [end if isinstance(end, torch.Tensor) else torch.tensor(float(end), dtype=torch.float64) for end in ends]
 
 
 def _between(low: torch.Tensor, high: torch.Tensor) -> Any:
@@ -51,7 +51,7 @@ def _between(low: torch.Tensor, high: torch.Tensor) -> Any:
 
 def _of_mixture(model: Any) -> Any:
     support = support_of(model.component_distribution)
-    if support is None or support.is_discrete or is_whole_space(support) or (ends := _ends(support)) is None:
+    if support is None or support.is_discrete or is_whole_space(support) or (ends := ends_of(support)) is None:
         return support
     axis = -1 - len(model.event_shape)
     low, high = (end.expand(*model.component_distribution.batch_shape, *model.event_shape) for end in ends)
@@ -64,7 +64,7 @@ def _transformed(model: Any) -> Any:
         for transform in getattr(outer, "parts", [outer]):
             if support is None or support.is_discrete:
                 return support
-            ends, domain = _ends(support), _ends(transform.domain)
+            ends, domain = ends_of(support), ends_of(transform.domain)
             if ends is None or domain is None:
                 support = support if is_whole_space(transform.domain) else transform.codomain
             elif all((end.cpu() == limit.cpu()).all() for end, limit in zip(ends, domain, strict=True)):

@@ -13,16 +13,16 @@ import torch
 from torch import nn
 
 import stein_ext as se
-from stein_ext.gof import CATALOGUE
+from stein_ext.gof import SCORE_TESTS
 from stein_ext.gof._dependence import warn_if_dependent, warn_if_misarranged
 
-RESAMPLING = [name for name, entry in CATALOGUE.items() if entry.takes("n_resamples") and entry.takes("kernel")]
+RESAMPLING = [name for name, entry in SCORE_TESTS.items() if entry.takes("n_resamples") and entry.takes("kernel")]
 markov = partial(se.ksd_test, bootstrap="markov", n_resamples=99)
 
 
 @pytest.mark.parametrize("name", RESAMPLING)
 def test_the_draws_can_reach_the_level(name):
-    test, x = CATALOGUE[name].run, torch.randn(200, 2)
+    test, x = SCORE_TESTS[name].run, torch.randn(200, 2)
     assert test(x, 5 - x, alpha=5e-4).reject
     assert len(test(x, -x, alpha=0.01).null_distribution) == inspect.signature(test).parameters["n_resamples"].default
     for options in {"n_resamples": 10}, {"n_resamples": 1000, "alpha": 5e-4}:

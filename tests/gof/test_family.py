@@ -8,11 +8,11 @@ import torch
 
 import stein_ext as se
 from stein_ext._util import random as _random
-from stein_ext.gof import CATALOGUE, _streaming
+from stein_ext.gof import SCORE_TESTS, _streaming
 from stein_ext.gof._resampling import multipliers as _multipliers
 
-FAMILY = [name for name, entry in CATALOGUE.items() if entry.takes("kernel")]
-every_test = pytest.mark.parametrize("entry", [CATALOGUE[name] for name in FAMILY], ids=FAMILY)
+FAMILY = [name for name, entry in SCORE_TESTS.items() if entry.takes("kernel")]
+every_test = pytest.mark.parametrize("entry", [SCORE_TESTS[name] for name in FAMILY], ids=FAMILY)
 
 
 def default_signs(n, draws):
@@ -98,7 +98,7 @@ def test_fssd_level_at_its_defaults():
 @pytest.mark.parametrize("name", ["ksd", "aggregated", "nystrom", "incomplete", "fssd", "lsd"])
 def test_power_where_the_first_two_moments_are_right(name):
     samples = torch.distributions.Laplace(0.0, 0.5**0.5).sample((10, 3000, 3))
-    assert sum(CATALOGUE[name].run(x, -x).reject for x in samples) >= 8
+    assert sum(SCORE_TESTS[name].run(x, -x).reject for x in samples) >= 8
 
 
 def test_the_linear_tests_power_on_a_wrong_scale():
@@ -148,7 +148,7 @@ def test_bad_options(test, options, message):
 
 
 @pytest.mark.parametrize(
-    "test", [*(entry.run for entry in CATALOGUE.values()), partial(se.stein_identity_test, critic=torch.tanh)]
+    "test", [*(entry.run for entry in SCORE_TESTS.values()), partial(se.stein_identity_test, critic=torch.tanh)]
 )
 def test_every_test_checks_its_rows_and_warns_at_the_callers_line(test):
     x = oracle.ar1(300, 2, 0.9)

@@ -12,7 +12,7 @@ from cases import COMPOSITES, COVARIANCE, assert_matches, bump, every_composite,
 
 import stein_ext as se
 from stein_ext._pairs import Pairs, Window
-from stein_ext.gof import CATALOGUE
+from stein_ext.gof import SCORE_TESTS
 
 
 @cache
@@ -163,9 +163,9 @@ def test_batches(device, name):
 
 
 @every_composite
-@pytest.mark.parametrize("test", [name for name, entry in CATALOGUE.items() if entry.takes("kernel")])
+@pytest.mark.parametrize("test", [name for name, entry in SCORE_TESTS.items() if entry.takes("kernel")])
 def test_every_test_takes_it(device, test, name):
-    entry, x = CATALOGUE[test], torch.randn(400, 3, device=device)
+    entry, x = SCORE_TESTS[test], torch.randn(400, 3, device=device)
     options = entry.options(n_resamples=199)
     wrong, right = (entry.run(x, shift - x, COMPOSITES[name], **options) for shift in (2, 0))
     assert wrong.reject

@@ -6,11 +6,11 @@ from cases import in_units, posterior
 from scipy.stats import binom
 
 import stein_ext as se
-from stein_ext.gof import CATALOGUE
+from stein_ext.gof import SCORE_TESTS
 from stein_ext.kernels.default import imbalance
 from stein_ext.study.trials import published_models
 
-every_test = pytest.mark.parametrize("name", [name for name, entry in CATALOGUE.items() if entry.takes("kernel")])
+every_test = pytest.mark.parametrize("name", [name for name, entry in SCORE_TESTS.items() if entry.takes("kernel")])
 
 
 def normal(n, d, correlation=0.9, shift=0.0):
@@ -31,7 +31,7 @@ def with_a_constant(n, d, force=0.0):
 
 @every_test
 def test_every_test_sees_a_fault_in_the_widest_direction(name):
-    test, (x, s) = CATALOGUE[name].run, normal(600, 3, shift=1.5)
+    test, (x, s) = SCORE_TESTS[name].run, normal(600, 3, shift=1.5)
     result = test(x, s)
     assert result.reject
     assert isinstance(result.kernel, se.Whitened)

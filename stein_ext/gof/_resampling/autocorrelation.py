@@ -39,6 +39,12 @@ def _initial_monotone_sum(correlations: np.ndarray) -> float:
     return max(1.0, float(2 * np.minimum.accumulate(correlations.reshape(-1, 2).sum(1)).clip(min=0).sum() - 1))
 
 
+def time_of_mean(series: np.ndarray, lengths: Sequence[int]) -> float:
+    """How many rows are worth one independent draw for the mean of a series, which has chains end to end."""
+    size = np.abs(series - series.mean()).max()
+    return _initial_monotone_sum(_correlations(series / size, lengths)) if size > 0 and max(lengths) > 1 else 1.0
+
+
 def integrated_time(series: Tensor, lengths: Sequence[int] | None = None) -> float:
     """The largest integrated autocorrelation time of a series, of its absolute deviations, and of its amplitude.
 
@@ -76,12 +82,14 @@ class MarkovPlan(NamedTuple):
     near: int  # pairs up to this many rows apart keep their sign in every draw
 
     @classmethod
-    def of(cls, columns: Iterable[Tensor], lengths: Sequence[int], flip_probability: float | None) -> "MarkovPlan":
-        """Each column is one coordinate of the chains, end to end."""
+    def of(
+        cls, columns: Iterable[Tensor], lengths: Sequence[int], flip_probability: float | None, may_stay: bool = False
+    ) -> "MarkovPlan":
+        """Each column is one coordinate of the chains, end to end. A discrete one `may_stay` as it is for long."""
         points, time, frozen = sum(lengths), 1.0, np.zeros(len(lengths), bool)
         for column in columns:
             series = column.cpu()
-            is_frozen = _frozen_chains(series.numpy(), lengths)
+            is_frozen = _frozen_chains(series.numpy(), lengths) & (not may_stay)
             frozen |= is_frozen
             # A frozen chain is evidence. Counted as memory, it would hide itself.
             moving = ~is_frozen | is_frozen.all()

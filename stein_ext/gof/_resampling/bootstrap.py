@@ -58,11 +58,11 @@ class Bootstrap:
         size = self.draws * ((n if self.name == "multinomial" else n // 8) + 64)
         check_fits(size, device, f"n_resamples={self.draws:,} with {n:,} points")
 
-    def adapt_to(self, columns: Iterable[Tensor], lengths: Sequence[int]) -> None:
+    def adapt_to(self, columns: Iterable[Tensor], lengths: Sequence[int], may_stay: bool = False) -> None:
         """Each column is a coordinate of the chains, end to end."""
         n, flips = sum(lengths), 0.5
         if self.name == "markov":
-            self.plan = MarkovPlan.of(columns, lengths, self.flip_probability)
+            self.plan = MarkovPlan.of(columns, lengths, self.flip_probability, may_stay)
             flips = self.plan.flip_probability
         if self.name == "multinomial" and n < _FEWEST_MULTINOMIAL_POINTS:
             warn(
@@ -80,7 +80,12 @@ class Bootstrap:
         return _multipliers.rademacher_signs(seed, rows, self.draws, device)
 
     def result(
-        self, forms: Callable[[Window], Tensor], total: Callable[[Window], Tensor], n: int, kernel: Kernel
+        self,
+        forms: Callable[[Window], Tensor],
+        total: Callable[[Window], Tensor],
+        n: int,
+        kernel: Kernel,
+        title: str = "KSD test",
     ) -> ResampledResult:
         """`forms` gives Σ_{i≠j} wᵢwⱼuᵢⱼ for each draw within a window's lags, and `total` gives Σ_{i≠j} uᵢⱼ."""
         if self.plan:
@@ -89,5 +94,5 @@ class Bootstrap:
         else:
             sums = forms(TRIANGLE)
         statistic, null = sums[:1] / (n * (n - 1)), sums[1:] / (n * n if self.name == "multinomial" else n * (n - 1))
-        method = f"KSD test ({self.name} bootstrap)"
+        method = f"{title} ({self.name} bootstrap)"
         return ResampledResult.of(statistic, null, method=method, alpha=self.alpha, n=n, kernel=kernel, **self.details)

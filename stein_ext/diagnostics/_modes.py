@@ -1,0 +1,47 @@
+"""The part of `check` that needs the log density: the weights of the modes."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from stein_ext._util.warn import recorded
+from stein_ext.diagnostics._run import Run
+from stein_ext.diagnostics.report import Finding, ModeSummary, Report
+from stein_ext.gof.modes import OneModeError, mode_weight_test
+from stein_ext.gof.results import describe_point
+from stein_ext.models.samples import chain_rows, on_tensors
+
+_SHARE = 1 / 4  # of alpha
+
+
+def with_modes(
+    report_at: Callable[[float], Report],
+    run: Run,
+    given: Any,
+    log_prob: Any,
+    alpha: float,
+    generator: torch.Generator | None,
+) -> Report:
+    """`report_at` gives the rest of the check, at a level. `given` is the user's own form of the draws."""
+    chains = chain_rows(given)[0].split(run.lengths)
+    try:
+        with recorded(silently=True):  # the rest of the check says more about how the chains are laid out
+            result = mode_weight_test(
+                chains, on_tensors(log_prob, given, "log_prob"), alpha=alpha * _SHARE, generator=generator
+            )
+    except OneModeError:
+        return replace(report_at(alpha), modes=())
+    report, pvalue = report_at(alpha * (1 - _SHARE)), min(1.0, result.pvalue / _SHARE)
+    modes = tuple(ModeSummary(tuple(place), *shares) for place, *shares in zip(*result.details().values(), strict=True))
+    report = replace(report, alpha=alpha, pvalue=min(report.pvalue / (1 - _SHARE), pvalue), modes=modes)
+    if not result.reject:
+        return report
+    index, mode = max(
+        enumerate(modes), key=lambda each: (round(abs(each[1].model_share - each[1].share), 3), -each[1].share)
+    )
+    shares = f"has {mode.share:.1%} of the draws, but {mode.model_share:.1%} of the model's mass"
+    description = f"{shares}, at {describe_point(mode.location)}"
+    finding = Finding(f"mode {index}", "mode", mode.share - mode.model_share, pvalue, description)
+    return replace(report, verdict="fail", findings=(finding, *report.findings))

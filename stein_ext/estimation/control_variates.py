@@ -1,0 +1,203 @@
+"""`expectation`: which control variates to try, and which to keep."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from stein_ext._pairs import Pairs
+from stein_ext._util.inputs import BackendName, as_count, as_rows_of, check_choice, check_run_options
+from stein_ext._util.memory import check_fits
+from stein_ext._util.progress import Progress
+from stein_ext._util.spacing import evenly_spaced
+from stein_ext.estimation import _polynomials
+from stein_ext.estimation._fits import FOLDS, Fit, Rows
+from stein_ext.estimation._interpolation import interpolations
+from stein_ext.estimation._regression import Model, regressions
+from stein_ext.kernels import Kernel, Whitened
+from stein_ext.kernels.base import Reference, widened
+from stein_ext.kernels.default import kernel_for
+from stein_ext.models.samples import Chains, row_values, take_chains
+
+_MOST_TRIED_ROWS, _MOST_DENSE_ROWS = 2000, 6000  # to interpolate: by "auto", and by "kernel"
+_MOST_LANDMARKS, _MOST_TRIED_COLUMNS, _MOST_TRIED_WORK, _MOST_COLUMNS = 500, 1500, 5e11, 20_000
+_RIDGES, _BANDWIDTH_FACTORS = (1e-6, 1e-2, 0.3), (1, 2)
+_DOUBT = 4  # a fit must beat the plain mean's held-out error by exp(this / √n), or it may have won by luck
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Expectation:
+    """Each tensor has the shape of one row of the values. `methods` names the fit behind each column."""
+
+    mean: Tensor
+    standard_error: Tensor
+    plain_mean: Tensor
+    plain_standard_error: Tensor
+    methods: tuple[str, ...]
+
+    def __str__(self) -> str:
+        tensors = self.mean, self.standard_error, self.plain_mean, self.plain_standard_error
+        return "\n".join(
+            f"{mean:.6g} ± {error:.2g} by {method} (the plain mean is {plain:.6g} ± {plain_error:.2g})"
+            for method, mean, error, plain, plain_error in zip(
+                self.methods, *(each.flatten().tolist() for each in tensors), strict=True
+            )
+        )
+
+
+def expectation(
+    values: Any,
+    x: Any,
+    score: Any,
+    *,
+    method: Literal["auto", "polynomial", "kernel"] = "auto",
+    order: int = 2,
+    kernel: Kernel | None = None,
+    landmarks: Any = None,
+    backend: BackendName = "auto",
+    progress: bool | None = None,
+) -> Expectation:
+    """The model's expectation of `values`, usually with far less variance than their plain mean has.
+
+    `values` is an array with the rows of `x`, or a function of `(n, d)` points. `x` may be one chain or several.
+    `"polynomial"` is the zero-variance estimate of degree `order`. `"kernel"` adds the Stein kernel: through every
+    distinct row, or, with `landmarks` or above 6,000 rows, through some. `landmarks` is a list of rows, or a count.
+    `"auto"` tries these, lower orders, ridges and the plain mean, and keeps for each column the one with the least
+    error on held-out rows. The standard error comes from those rows too, and allows for autocorrelation.
+
+    >>> x = 1 + torch.randn(500, 2, generator=torch.Generator().manual_seed(0))
+    >>> expectation(x.square(), x, lambda x: 1 - x).mean
+    tensor([2.0000, 2.0000])
+    """
+    check_run_options(backend, progress)
+    check_choice(method, "method", ("auto", "polynomial", "kernel"))
+    order, chains = as_count(order, "order", 0), take_chains(x, score, backend, finite=True)
+    if method == "polynomial" and not (kernel is None and landmarks is None):
+        raise ValueError('method="polynomial" takes neither a kernel nor landmarks')
+    given = row_values(values, x, chains, "values")
+    with torch.no_grad(), torch.autocast(given.device.type, enabled=False), Progress("expectation", progress) as bar:
+        centre = (flat := given.reshape(len(given), -1)).mean(0)
+        unit = (flat - centre).abs().amax(0).clamp_(min=1e-300)
+        sample = _Sample(chains, (flat - centre) / unit, backend, bar)
+        plain = Fit("the plain mean", torch.zeros_like(centre), sample.values)
+        plain_error = plain.standard_error(sample.rows)
+        if method == "auto":
+            names, mean, error = _best(plain, plain_error, sample.tried(order, kernel, landmarks), sample.rows)
+        else:
+            fit = sample.named(method, order, kernel, landmarks)
+            names, mean, error = [fit.name] * len(centre), fit.mean, fit.standard_error(sample.rows)
+    mean, dtype = centre + unit * mean, chains.x.dtype
+    # An exact fit still has the rounding of its inputs.
+    error = (unit * error).hypot(torch.finfo(dtype).eps * (mean.abs() + unit * sample.values.std(0)))
+    results = {"mean": mean, "standard_error": error, "plain_mean": centre, "plain_standard_error": unit * plain_error}
+    return Expectation(methods=tuple(names), **{k: v.view(given.shape[1:]).to(dtype) for k, v in results.items()})
+
+
+def _best(plain: Fit, plain_error: Tensor, fits: Iterator[Fit], rows: Rows) -> tuple[list[str], Tensor, Tensor]:
+    names, mean, held_out = [plain.name] * len(plain.mean), plain.mean, plain.held_out
+    least = math.exp(-_DOUBT / math.sqrt(len(rows.distinct))) * plain.loss()
+    for fit in fits:
+        better = (loss := fit.loss()) < least
+        names = [fit.name if wins else name for name, wins in zip(names, better.tolist(), strict=True)]
+        mean, held_out, least = fit.mean.where(better, mean), fit.held_out.where(better, held_out), loss.minimum(least)
+    # In a chain, a smaller variance can come with a longer memory.
+    helps = (error := Fit("", mean, held_out).standard_error(rows)) < plain_error
+    names = [name if wins else plain.name for name, wins in zip(names, helps.tolist(), strict=True)]
+    return names, mean.where(helps, plain.mean), error.minimum(plain_error)
+
+
+class _Sample:
+    def __init__(self, chains: Chains, values: Tensor, backend: BackendName, bar: Progress) -> None:
+        (self.x, self.scores, lengths), self.values, self._backend, self._bar = chains, values, backend, bar
+        self.rows = Rows.of(self.x, lengths)
+        if (count := len(self.rows.distinct)) < FOLDS:
+            raise ValueError(f"the standard error needs at least {FOLDS} distinct rows, but x has {count}")
+        # The polynomials of a degree span the same space in any units, and these keep them apart.
+        frame = Whitened()._frame(Reference(self.x, self.x.dtype, backend))
+        self._standard = frame.points(self.x[None])[0], frame.scores(self.scores[None])[0]
+        self._d = self._standard[0].shape[1]
+
+    def named(self, method: str, order: int, kernel: Any, landmarks: Any) -> Fit:
+        size, distinct = _polynomials.count(self._d, order), len(self.rows.distinct)
+        if size >= distinct:
+            raise ValueError(
+                f"order={order} has {size:,} features in {self._d} dimensions, but x has only {distinct:,} distinct "
+                'rows: lower the order, or use method="auto"'
+            )
+        if size > _MOST_COLUMNS:
+            raise ValueError(
+                f"order={order} has {size:,} features, and the limit is {_MOST_COLUMNS:,}: lower the order"
+            )
+        if method == "polynomial":
+            return next(self._regressions(order, [Model(f"polynomials of order {order}", size)]))
+        resolved = kernel_for(kernel, self.x, self.scores, self._backend)
+        if landmarks is None and distinct <= _MOST_DENSE_ROWS:
+            return next(self._interpolations(resolved, [order]))
+        chosen = self._landmarks(landmarks)
+        # South et al. ask the landmarks' coefficients to leave the polynomials alone, in ZVCV's scale.
+        x, scores = self._standard if kernel is None else (self.x, self.scores)
+        there = _polynomials.Polynomials(x.shape[1], order, x.device)(x[chosen].double(), scores[chosen].double())
+        there[:, 1:] *= -0.5
+        model = Model(f"{len(chosen):,} landmarks, with order {order}", size + len(chosen))
+        return next(self._regressions(order, [model], resolved, chosen, torch.nn.functional.pad(there.T, (size, 0))))
+
+    def tried(self, order: int, kernel: Any, landmarks: Any) -> Iterator[Fit]:
+        distinct = len(self.rows.distinct)
+        most = min(_MOST_TRIED_COLUMNS, math.sqrt(_MOST_TRIED_WORK / len(self.x)))
+        sizes = [1]
+        while len(sizes) <= order and (size := _polynomials.count(self._d, len(sizes))) <= min(most, 4 * distinct):
+            sizes.append(size)
+        models = [
+            Model(f"polynomials of order {degree}" + f", with a ridge of {ridge:g}" * (ridge > 0), size, ridge)
+            for degree, size in enumerate(sizes)
+            for ridge in [0.0] * (size < 0.7 * distinct) + list(_RIDGES[1:]) * (50 * size > distinct)
+            if degree
+        ]
+        resolved, order = kernel_for(kernel, self.x, self.scores, self._backend), len(sizes) - 1
+        if landmarks is None and distinct <= _MOST_TRIED_ROWS:
+            yield from self._regressions(order, models) if models else ()
+            orders = [degree for degree, size in enumerate(sizes) if not degree or size < 0.5 * distinct]
+            for factor in _BANDWIDTH_FACTORS if kernel is None else [1]:
+                yield from self._interpolations(widened(resolved, factor, self.x), orders[-2:])
+        else:
+            chosen = self._landmarks(landmarks)
+            name = f"{len(chosen):,} landmarks, with order {order}"
+            models += [Model(name, sizes[-1] + len(chosen), ridge) for ridge in _RIDGES[:2]]
+            yield from self._regressions(order, models, resolved, chosen)
+
+    def _landmarks(self, landmarks: Any) -> Tensor:
+        distinct = self.rows.distinct
+        if isinstance(landmarks, list | tuple | range) or getattr(landmarks, "ndim", 0) > 0:
+            return as_rows_of(landmarks, "landmarks", self.x)
+        usual = min(_MOST_LANDMARKS, math.ceil(4 * math.sqrt(len(distinct))))
+        return distinct[evenly_spaced(len(distinct), usual if landmarks is None else as_count(landmarks, "landmarks"))]
+
+    def _regressions(
+        self, order: int, models: list[Model], kernel: Kernel | None = None, chosen: Any = None, penalty: Any = None
+    ) -> Iterator[Fit]:
+        (n, k), width = self.values.shape, max(model.columns for model in models)
+        size = 8 * (4 * FOLDS * (width + k) ** 2 + n * k * len(models))
+        check_fits(size, self.x.device, f"a fit of {width:,} features to {k:,} columns of values")
+        polynomials = _polynomials.Polynomials(self._d, order, self.x.device)
+
+        def design(rows: Tensor) -> Tensor:
+            columns = polynomials(*(each[rows] for each in self._standard))
+            if kernel is None:
+                return columns
+            pairs = Pairs(self.x[rows], self.scores[rows], kernel, self._backend, wide=True)
+            return torch.cat([columns, pairs.gram((self.x[chosen], self.scores[chosen]))], 1)
+
+        return regressions(design, self.values, models, self.rows, self._bar, penalty)
+
+    def _interpolations(self, kernel: Kernel, orders: list[int]) -> Iterator[Fit]:
+        rows = self.rows.distinct
+        check_fits(4 * 8 * len(rows) ** 2, self.x.device, f"interpolating {len(rows):,} rows", "; pass landmarks")
+        gram = Pairs(self.x[rows], self.scores[rows], kernel, self._backend, wide=True).gram()
+        polynomials = _polynomials.Polynomials(self._d, max(orders), rows.device)(
+            *(each[rows] for each in self._standard)
+        )
+        sizes = {f"the kernel, with order {order}": _polynomials.count(self._d, order) for order in orders}
+        return interpolations(gram, polynomials, sizes, self.values, self.rows)

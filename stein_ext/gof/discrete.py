@@ -1,0 +1,79 @@
+"""The KSD test for binary rows."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stein_ext._util import random as _random
+from stein_ext._util.inputs import BackendName, check_run_options
+from stein_ext._util.warn import warn
+from stein_ext.discrepancies.discrete import MOST_LOG_RATIO, BinaryPairs, log_ratios_at
+from stein_ext.gof._preamble import carries_warnings, in_the_form_of, take_input
+from stein_ext.gof._resampling.bootstrap import Bootstrap, BootstrapName
+from stein_ext.gof._resampling.draws import USUAL_DRAWS
+from stein_ext.gof.results import ResampledResult
+from stein_ext.models.samples import chain_rows
+
+_FEWEST_FLIPS = 5  # expected at an entry, for their absence to be mere noise
+
+
+@carries_warnings
+def discrete_ksd_test(
+    x: Any,
+    model: Any,
+    *,
+    gamma: float | None = None,
+    n_resamples: int = USUAL_DRAWS,
+    bootstrap: BootstrapName = "rademacher",
+    flip_probability: float | None = None,
+    alpha: float = 0.05,
+    generator: torch.Generator | None = None,
+    backend: BackendName = "auto",
+    progress: bool | None = None,
+) -> ResampledResult:
+    """Test whether the binary rows of `x` come from `model`, which is as in `discrete_ksd_squared`.
+
+    The other options are those of `ksd_test`. The result's `kernel` is the one that equals k on rows coded ±1.
+
+    >>> x = Ising.lattice(4, 8.0).sample(300, burn_in=20, generator=torch.Generator().manual_seed(0))
+    >>> discrete_ksd_test(x, Ising.lattice(4, 4.0)).reject
+    True
+    """
+    check_run_options(backend, progress)
+    test, (rows, lengths) = Bootstrap(bootstrap, n_resamples, alpha, flip_probability), chain_rows(x)
+    with torch.no_grad():
+        ratios = log_ratios_at(rows, model, x)
+    options: Any = {"generator": generator, "chains": bootstrap == "markov", "may_repeat": True}
+    given = take_input(*in_the_form_of(x, rows, ratios, lengths), alpha=alpha, backend=backend, **options)
+    if ratios.max() > MOST_LOG_RATIO:
+        warn(f"log ratios of up to {ratios.max().item():.0f} were cut to {MOST_LOG_RATIO:.0f}, or u would overflow.")
+    test.adapt_to(given.x.T, lengths, may_stay=True)
+    test.check_fits(given.n, rows.device)
+    pairs = BinaryPairs(given.x, ratios.clamp(max=MOST_LOG_RATIO), gamma, backend, progress)
+    multipliers = test.multipliers(_random.draw_seed(generator), range(given.n), lengths, rows.device)
+    result = test.result(
+        lambda lags: pairs.difference(lambda each: each.forms(multipliers, lags)),
+        lambda lags: pairs.difference(lambda each: each.total(lags)),
+        given.n,
+        pairs.kernel,
+        "Discrete KSD test",
+    )
+    _warn_if_cold(ratios, result.null_distribution.abs().mean().item())
+    return result
+
+
+def _warn_if_cold(log_ratios: Tensor, noise: float) -> None:
+    """Each ratio has mean 1, but may owe much of it to states that so few rows would not hold.
+
+    A row with the ratio a has a neighbour with the ratio 1 / a, which is a times as likely.
+    """
+    expected_neighbours = log_ratios.sort(0).values.clamp(max=1).exp().cumsum(0)
+    share = (expected_neighbours < 1).double().mean(0)
+    unseen = share.minimum(1 - log_ratios.exp().mean(0)).clamp(min=0) * (share > 1 / _FEWEST_FLIPS)
+    if unseen.square().sum() > noise:
+        warn(
+            f"the model is too cold for {len(log_ratios):,} rows: entry {int(unseen.argmax())} so seldom flips that "
+            "the states which balance its ratio do not turn up. A correct sample would be rejected too often. Take "
+            "more rows."
+        )
