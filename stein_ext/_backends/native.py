@@ -147,12 +147,12 @@ class Native(Launcher):
             self._launch(native, launch, context, self._kernels.scratch_bytes(native, launch, context))
 
     def _prepare_thinning(self, summand: Summand, objective: Tensor, context: Any) -> tuple[Any, Tensor | None, Any]:
-        """Also adds the summand's diagonal to the objective."""
+        """Also adds the summand's diagonal to the objective. The last result keeps the addresses in the first alive."""
         (problem, factor), diagonal = summand, self._zeros(*objective.shape)
         job = Job("thinning", problem.rows, problem.rows, objective, diagonal=diagonal, with_features=False)
         native, memory = self._prepare(problem, job, range(problem.batch), context)
         objective += diagonal if factor is None else diagonal.mul_(factor).mul_(factor)
-        return native, self._padded(factor, torch.float64), memory
+        return native, self._padded(factor, torch.float64), (memory, problem)
 
     def product(self, a: Tensor, b: Tensor) -> Tensor:
         if self._on_gpu:

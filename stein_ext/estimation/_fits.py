@@ -42,8 +42,8 @@ class Fit(NamedTuple):
     def loss(self) -> Tensor:
         return (self.held_out - self.mean).square().mean(0).nan_to_num_(torch.inf, torch.inf)
 
-    def standard_error(self, rows: Rows) -> Tensor:
-        """That of the held-out mean, widened as Student's t would be, with its distance from the whole fit."""
+    def errors(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        """The held-out mean's standard error, with its distance from the whole fit: as measured, and made cautious."""
         from scipy.special import stdtrit  # slow to import
 
         centre = self.held_out.mean(0)
@@ -52,15 +52,17 @@ class Fit(NamedTuple):
         errors = []
         for column, gap in zip(series.T.cpu().numpy(), gaps, strict=True):
             if not np.isfinite(column).all():
-                errors.append(np.inf)
+                errors.append((np.inf, np.inf))
                 continue
             time = time_of_mean(column, rows.lengths)
             freedom = _freedom(column, time)
-            seen = np.sqrt(column.var(ddof=1) * time / n) * stdtrit(freedom, 0.975) / _NORMAL_QUANTILE
+            seen = np.sqrt(column.var(ddof=1) * time / n)
+            widened = seen * stdtrit(freedom, 0.975) / _NORMAL_QUANTILE
             # About one independent draw's worth of the model lies beyond the sample, where the fit is at its worst.
             unseen = 2 * rows.time / n * np.abs(column).max() / np.sqrt(freedom)
-            errors.append(math.hypot(seen, unseen, gap))
-        return centre.new_tensor(errors)
+            errors.append((math.hypot(seen, gap), math.hypot(widened, unseen, gap)))
+        measured, cautious = centre.new_tensor(errors).T
+        return measured, cautious
 
 
 def _freedom(series: np.ndarray, time: float) -> float:

@@ -12,7 +12,7 @@ from stein_ext._pairs import Pairs
 from stein_ext._util.inputs import BackendName, as_count, as_rows_of, check_choice, check_run_options
 from stein_ext._util.memory import check_fits
 from stein_ext._util.progress import Progress
-from stein_ext._util.spacing import evenly_spaced
+from stein_ext._util.spacing import evenly_spaced, robust_centre
 from stein_ext.estimation import _polynomials
 from stein_ext.estimation._fits import FOLDS, Fit, Rows
 from stein_ext.estimation._interpolation import interpolations
@@ -70,7 +70,7 @@ def expectation(
 
     >>> x = 1 + torch.randn(500, 2, generator=torch.Generator().manual_seed(0))
     >>> expectation(x.square(), x, lambda x: 1 - x).mean
-    tensor([2.0000, 2.0000])
+    tensor([2., 2.])
     """
     check_run_options(backend, progress)
     check_choice(method, "method", ("auto", "polynomial", "kernel"))
@@ -81,14 +81,14 @@ def expectation(
     with torch.no_grad(), torch.autocast(given.device.type, enabled=False), Progress("expectation", progress) as bar:
         centre = (flat := given.reshape(len(given), -1)).mean(0)
         unit = (flat - centre).abs().amax(0).clamp_(min=1e-300)
-        sample = _Sample(chains, (flat - centre) / unit, backend, bar)
+        sample = _Sample(chains, (flat - centre) / unit, backend, bar, whitens=method == "auto")
         plain = Fit("the plain mean", torch.zeros_like(centre), sample.values)
-        plain_error = plain.standard_error(sample.rows)
+        plain_error = plain.errors(sample.rows)[1]
         if method == "auto":
-            names, mean, error = _best(plain, plain_error, sample.tried(order, kernel, landmarks), sample.rows)
+            names, mean, error = _best(plain, sample.tried(order, kernel, landmarks), sample.rows)
         else:
             fit = sample.named(method, order, kernel, landmarks)
-            names, mean, error = [fit.name] * len(centre), fit.mean, fit.standard_error(sample.rows)
+            names, mean, error = [fit.name] * len(centre), fit.mean, fit.errors(sample.rows)[1]
     mean, dtype = centre + unit * mean, chains.x.dtype
     # An exact fit still has the rounding of its inputs.
     error = (unit * error).hypot(torch.finfo(dtype).eps * (mean.abs() + unit * sample.values.std(0)))
@@ -96,7 +96,7 @@ def expectation(
     return Expectation(methods=tuple(names), **{k: v.view(given.shape[1:]).to(dtype) for k, v in results.items()})
 
 
-def _best(plain: Fit, plain_error: Tensor, fits: Iterator[Fit], rows: Rows) -> tuple[list[str], Tensor, Tensor]:
+def _best(plain: Fit, fits: Iterator[Fit], rows: Rows) -> tuple[list[str], Tensor, Tensor]:
     names, mean, held_out = [plain.name] * len(plain.mean), plain.mean, plain.held_out
     least = math.exp(-_DOUBT / math.sqrt(len(rows.distinct))) * plain.loss()
     for fit in fits:
@@ -104,20 +104,26 @@ def _best(plain: Fit, plain_error: Tensor, fits: Iterator[Fit], rows: Rows) -> t
         names = [fit.name if wins else name for name, wins in zip(names, better.tolist(), strict=True)]
         mean, held_out, least = fit.mean.where(better, mean), fit.held_out.where(better, held_out), loss.minimum(least)
     # In a chain, a smaller variance can come with a longer memory.
-    helps = (error := Fit("", mean, held_out).standard_error(rows)) < plain_error
+    (measured, error), (plain_measured, plain_error) = Fit("", mean, held_out).errors(rows), plain.errors(rows)
+    helps = measured < plain_measured
     names = [name if wins else plain.name for name, wins in zip(names, helps.tolist(), strict=True)]
-    return names, mean.where(helps, plain.mean), error.minimum(plain_error)
+    return names, mean.where(helps, plain.mean), error.where(helps, plain_error)
 
 
 class _Sample:
-    def __init__(self, chains: Chains, values: Tensor, backend: BackendName, bar: Progress) -> None:
+    def __init__(
+        self, chains: Chains, values: Tensor, backend: BackendName, bar: Progress, whitens: bool = False
+    ) -> None:
         (self.x, self.scores, lengths), self.values, self._backend, self._bar = chains, values, backend, bar
         self.rows = Rows.of(self.x, lengths)
         if (count := len(self.rows.distinct)) < FOLDS:
             raise ValueError(f"the standard error needs at least {FOLDS} distinct rows, but x has {count}")
-        # The polynomials of a degree span the same space in any units, and these keep them apart.
-        frame = Whitened()._frame(Reference(self.x, self.x.dtype, backend))
-        self._standard = frame.points(self.x[None])[0], frame.scores(self.scores[None])[0]
+        if whitens:  # which changes the span from order 2, so that no coordinate drowns the others
+            frame = Whitened()._frame(Reference(self.x, self.x.dtype, backend))
+            self._standard = frame.points(self.x[None])[0], frame.scores(self.scores[None])[0]
+        else:
+            centred = self.x.double() - robust_centre(self.x[None])
+            self._standard = centred / (unit := centred.abs().mean()), self.scores.double() * unit
         self._d = self._standard[0].shape[1]
 
     def named(self, method: str, order: int, kernel: Any, landmarks: Any) -> Fit:

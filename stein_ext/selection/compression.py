@@ -45,7 +45,7 @@ def compress(
 
     >>> chosen = compress([-3.0, -1.0, 0.0, 1.0], lambda x: -x, 3, IMQ(1.0))
     >>> chosen.indices, chosen.weights
-    (tensor([1, 2, 3]), tensor([0.3327, 0.3346, 0.3327], dtype=torch.float64))
+    (tensor([1, 2, 3]), tensor([0.2948, 0.4104, 0.2948], dtype=torch.float64))
     """
     check_run_options(backend, progress)
     check_choice(weights, "weights", ("equal", "simplex", "signed"))
