@@ -58,8 +58,15 @@ def output_of(command: list[str], stdin: str = "") -> str:
     except OSError as error:
         raise BuildError(f"cannot run {command[0]}: {error.strerror}") from error
     if done.returncode:
-        raise BuildError(f"{command[0]} failed: {(done.stdout + done.stderr).strip()[-2000:]}")
+        print(done.stdout + done.stderr, file=sys.stderr)
+        raise BuildError(f"{Path(command[0]).name} failed: {reason_in(done.stdout + done.stderr)}")
     return done.stdout + done.stderr
+
+
+def reason_in(log: str) -> str:
+    """A compiler's first errors say why. What follows them is mostly their consequences."""
+    errors = dict.fromkeys(re.findall(r"^.*\b(?:error|fatal)\s*:.*", log, re.MULTILINE | re.IGNORECASE))
+    return "\n".join(list(errors)[:3])[:2000] or log.strip()[-2000:]
 
 
 def requested_architectures() -> list[str]:
@@ -122,16 +129,6 @@ class Toolkit:
         return f"CUDA {self.version} for {codes}, and PTX for newer cards"
 
 
-def openmp_flags(compiler: list[str]) -> list[str]:
-    program = "#include <omp.h>\nint main() { return omp_get_max_threads(); }"
-    try:
-        output_of([*compiler, "-fopenmp", "-x", "c++", "-", "-o", os.devnull], program)
-    except BuildError as error:
-        print(f"stein_ext: no OpenMP, so the CPU kernels will use one thread: {error}", file=sys.stderr)
-        return []
-    return ["-fopenmp"]
-
-
 def run_ninja(folder: Path, steps: dict[str, tuple[list[str], list[str]]]) -> None:
     """Make each output, from its inputs and its command."""
     lines = ["rule run", "  command = $line", "  description = $out", "  depfile = $out.d", "  deps = gcc"]
@@ -146,9 +143,8 @@ def run_ninja(folder: Path, steps: dict[str, tuple[list[str], list[str]]]) -> No
 def compile_module(folder: Path, toolkit: Toolkit | None, cuda_note: str) -> Path:
     compiler = flags_from("CXX", "c++")
     output_of([*compiler, "--version"])
-    openmp = openmp_flags(compiler)
     on_x86 = platform.machine() in ("x86_64", "AMD64")
-    switches = {"CPU": True, "X86": on_x86, "OPENMP": bool(openmp), "CUDA": toolkit is not None}
+    switches = {"CPU": True, "X86": on_x86, "CUDA": toolkit is not None}
     info = "".join(f"#define STEIN_WITH_{name} {int(on)}\n" for name, on in switches.items())
     info += f"#define STEIN_CUDA_BUILD {json.dumps(cuda_note)}\n"
     header = folder / "build_info.h"
@@ -167,7 +163,7 @@ def compile_module(folder: Path, toolkit: Toolkit | None, cuda_note: str) -> Pat
     add("bindings", CSRC / "bindings.cpp", [*host, *headers, *extra])
     # The portable target comes first: the linker keeps the first copy of a library's inline function.
     for target, flags in {"portable": [], **(X86_TARGETS if on_x86 else {})}.items():
-        tuning = ["-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing", *openmp, *flags]
+        tuning = ["-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing", *flags]
         add(target, CSRC / "cpu/target.cpp", [*host, *tuning, f"-DSTEIN_TARGET={target}", *extra])
     libraries = []
     if toolkit:
@@ -185,7 +181,7 @@ def compile_module(folder: Path, toolkit: Toolkit | None, cuda_note: str) -> Pat
     if sys.platform == "darwin":
         libraries += ["-undefined", "dynamic_lookup"]
     objects = list(steps)
-    steps["module.so"] = objects, [*compiler, "-shared", *objects, *openmp, *extra, *libraries, "-o", "module.so"]
+    steps["module.so"] = objects, [*compiler, "-shared", *objects, *extra, *libraries, "-o", "module.so"]
     run_ninja(folder, steps)
     return folder / "module.so"
 

@@ -174,7 +174,7 @@ void bind_structs(py::module_& module) {
   }
   {
     using S = Context;
-    bind_struct(module, "Context", REQUIRED(threads), OPTIONAL(device), OPTIONAL(stream));
+    bind_struct(module, "Context", REQUIRED(threads), OPTIONAL(parallel), OPTIONAL(thread_number), OPTIONAL(device), OPTIONAL(stream));
   }
 }
 
@@ -277,7 +277,6 @@ void bind(py::module_& module) {
   module.attr("SOURCE_ALIGNMENT") = kSourceAlignment;
   module.attr("DISTANCE_PADDING") = kDistancePadding;
   module.attr("COMPILER") = __VERSION__;
-  module.attr("OPENMP") = bool(STEIN_WITH_OPENMP);
   module.attr("CUDA_BUILD") = STEIN_CUDA_BUILD;
 }
 

@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 
 from stein_ext import _released
-from stein_ext._util import forks as _forks
+from stein_ext._util import openmp as _openmp
 from stein_ext._util.checks import ResultOverflowError
 from stein_ext._util.warn import BackendWarning
 from stein_ext._version import __version__
@@ -54,7 +54,7 @@ from stein_ext.readers.samplers import from_arviz, from_cmdstanpy, from_emcee, f
 from stein_ext.selection import Compression, compress, stein_weights, thin
 
 _released.install()
-_forks.survive_forks()
+_openmp.survive_forks()
 
 __all__ = [
     "IMQ",

@@ -6,6 +6,7 @@ import torch
 
 from stein_ext import _backends
 from stein_ext._backends import loader, why_not_native
+from stein_ext._util import openmp
 from stein_ext._version import __version__
 
 
@@ -35,15 +36,15 @@ def info() -> Info:
     """Report the build, the instruction set in use, the threads and the state of CUDA."""
     module, failure = loader.native_module()
     cuda_available, cuda = _cuda_state()
-    openmp = module is not None and module.OPENMP
+    team = "with torch's OpenMP threads" if openmp.entry_points() else "without OpenMP, which this torch lacks"
     return Info(
         version=__version__,
         torch=str(torch.__version__),
         native=module is not None,
-        build=failure if module is None else f"C++ {module.COMPILER}, {'with' if openmp else 'without'} OpenMP",
+        build=failure if module is None else f"C++ {module.COMPILER}, {team}",
         instruction_set=None if module is None else loader.cpu_kernels().name,
         available_instruction_sets=tuple(loader.instruction_sets()),
-        threads=torch.get_num_threads() if openmp or module is None else 1,
+        threads=torch.get_num_threads() if module is None else openmp.threads(),
         cuda_available=cuda_available,
         cuda_build="none" if module is None or module.cuda_backend() is None else module.CUDA_BUILD,
         cuda=cuda,

@@ -75,7 +75,7 @@ def random_rbm(d, hidden, batch=(), dtype=torch.float64, scale=1.0):
 
 def assert_score(target, model, x):
     """Against autograd through the marginal density."""
-    B, b, c = (value.cpu().double() for value in (model.B, model.b, model.c))
+    B, b, c = (value.to("cpu", torch.float64, copy=True) for value in (model.B, model.b, model.c))
     batch = torch.broadcast_shapes(x.shape[:-2], B.shape[:-2])
     points = x.double().expand(*batch, -1, -1).clone().requires_grad_()
     inputs = model.coupling * points @ B + c[..., None, :]

@@ -193,6 +193,8 @@ constexpr Index kDone = -1, kDeclined = -2;
 // Where to run: `threads` on the CPU; `device` and `stream` on a GPU.
 struct Context {
   int threads;
+  Address parallel;       // GOMP_parallel and omp_get_thread_num in torch's OpenMP runtime;
+  Address thread_number;  // one thread needs neither
   int device;
   Address stream;
 };

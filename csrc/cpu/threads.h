@@ -1,9 +1,6 @@
-// Runs independent tasks on torch's OpenMP threads.
+// Runs independent tasks on torch's OpenMP threads. It calls torch's runtime by address: a compiler's own -fopenmp
+// would link a second one, and Apple's Clang has none.
 #pragma once
-
-#ifdef _OPENMP
-#include <omp.h>
-#endif
 
 #include "cpu/simd.h"
 
@@ -40,20 +37,22 @@ class FlushToZero {
 
 // Calls task(index, thread) for each index below `count`, in any order and on any thread.
 template <class Task>
-void for_each_task(Index count, [[maybe_unused]] const Context& context, Task task) {
-#ifdef _OPENMP
-  const Index chunk = 1 + count / (256 * context.threads);
-#pragma omp parallel num_threads(context.threads) if (count > 1)
-  {
+void for_each_task(Index count, const Context& context, Task task) {
+  const bool alone = count <= 1 || context.threads == 1;
+  const Index chunk = alone ? count : 1 + count / (256 * context.threads);
+  alignas(64) Index next = 0;
+  auto work = [&] {
     const FlushToZero flush;
-    const int thread = omp_get_thread_num();
-#pragma omp for schedule(dynamic, chunk) nowait
-    for (Index index = 0; index < count; ++index) task(index, thread);
-  }
-#else
-  const FlushToZero flush;
-  for (Index index = 0; index < count; ++index) task(index, 0);
-#endif
+    const int thread = alone ? 0 : reinterpret_cast<int (*)()>(context.thread_number)();
+    for (Index first; (first = __atomic_fetch_add(&next, chunk, __ATOMIC_RELAXED)) < count;) {
+      const Index end = first + chunk < count ? first + chunk : count;
+      for (Index index = first; index < end; ++index) task(index, thread);
+    }
+  };
+  if (alone) return work();
+  using Body = void (*)(void*);
+  const Body body = [](void* shared) { (*static_cast<decltype(work)*>(shared))(); };
+  reinterpret_cast<void (*)(Body, void*, unsigned, unsigned)>(context.parallel)(body, &work, context.threads, 0);
 }
 
 }  // namespace stein::STEIN_TARGET

@@ -4,7 +4,7 @@
 // chunks, and the last shares out the columns, so few points in many dimensions fill a card too.
 //
 //   sums:   each pair's sums over a chunk, for the tiles of one triangle
-//   pairs:  adds the chunks, and finds u and the coefficients of common/pullback.h
+//   pairs:  adds the chunks, and finds u and the coefficients of common/pullback.h, or the distances
 //   value:  adds up u
 //   apply:  the witness or the gradients
 #include "common/pullback.h"
@@ -49,6 +49,7 @@ struct Plan {
     width = chunks > 128 ? 8 : chunks > 16 ? 32 : kThreads;
     const Index squares = job.batch * tiles * kSquare * (job.is_double ? 8 : 4);
     const bool is_witness = job.goal == Goal::witness;
+    const bool has_scores = !is_witness && job.goal != Goal::distances;
     bytes = 64;  // past the value that tells of a result that is not finite
     const auto take = [&](Address& part, Index size) {
       part = job.scratch + bytes;
@@ -56,7 +57,7 @@ struct Plan {
     };
     take(values, job.batch * sizeof(double));
     take(totals, job.batch * tiles * (kSquare / width) * sizeof(double));
-    take(sums, squares * chunks * (is_witness ? 1 : 3));
+    take(sums, squares * chunks * (has_scores ? 3 : 1));
     take(coefficients, squares * (is_witness ? 2 : job.goal == Goal::gradient ? 3 : 0));
   }
 
@@ -225,9 +226,16 @@ void pairs_kernel(STEIN_CONSTANT Plan plan) {
     if (width < kThreads) totals[i] = add_threads(totals[i], width);
   }
 
+  const double rest = Scaling(plan.length(square / unsigned(plan.tiles))).rest;
+  if (kWitness && job.goal == Goal::distances) {
+    const Index n = job.n, first = square / unsigned(plan.tiles) * (n * (n - 1) / 2);
+    if (thread < width && source < owner && owner < n) {
+      as<T>(job.out)[first + Index(owner) * (owner - 1) / 2 + source] = T(totals[0] * (rest * rest));
+    }
+    return;
+  }
   const bool counts = thread < width && owner < plan.owners() && source < job.n &&
                       !(plan.is_unbiased() && owner == source);
-  const double rest = Scaling(plan.length(square / unsigned(plan.tiles))).rest;
   const PairSums<T> sums{T(totals[0]), 0, T(totals[1]), T(totals[2]), 0};
   T coefficients[Pull::kCoefficients], scalars[3] = {};
   with_profile(job.profile, job.beta, [&](auto phi) {
@@ -392,7 +400,7 @@ void run(const Plan& plan, const Context& context) {
   if (job.goal == Goal::value || (!kWitness && job.statistic == Statistic::root)) {
     launch(value_kernel<T>, job.batch, kThreads, kThreadBytes, context, plan);
   }
-  if (job.goal == Goal::value) return;
+  if (job.goal == Goal::value || job.goal == Goal::distances) return;
   launch(apply_kernel<T, kWitness>, job.batch * plan.owner_tiles * ceil_div(job.d, kSide), kThreads,
          greater<int>(sizeof(StagedTile<T, kWitness>), kTeamBytes), context, plan);
 }
@@ -402,10 +410,10 @@ void run(const Plan& plan, const Context& context) {
 Index compact_bytes(const CompactJob& job, const Context&) { return Plan(job).bytes; }
 
 Index compact(const CompactJob& job, Index, const Context& context) {
-  if (job.goal == Goal::distances) return kDeclined;
   with_precision(job.is_double, [&](auto real) {
     using T = decltype(real);
-    (job.goal == Goal::witness ? run<T, true> : run<T, false>)(Plan(job), context);
+    const bool needs_only_distances = job.goal == Goal::witness || job.goal == Goal::distances;
+    (needs_only_distances ? run<T, true> : run<T, false>)(Plan(job), context);
   });
   return kDone;
 }

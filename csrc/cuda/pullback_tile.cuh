@@ -135,7 +135,7 @@ class CoefficientTiles {
     STEIN_UNROLL
     for (int e = 0; e < 3 * Layout::kProducts; ++e) {
       next[e / 3][e % 3] = (e % 3 ? sources[e % 3 - 1] : owners_) +
-                           unsigned(e / 3 * a_.slots.count * kSlotBytes + lane_ * kLaneBytes);
+                           (Index(e / 3 * a_.slots.count) * kSlotBytes + lane_ * kLaneBytes);
     }
     const auto step = [&](auto is_split) {
       STEIN_UNROLL

@@ -21,7 +21,7 @@ _FEWEST_POINTS = 16  # among fewer pairs, one cancelling value can be the whole 
 class Task(NamedTuple):
     """The arrays are contiguous, (batch, rows, d), and of one dtype."""
 
-    goal: str  # "value", "gradient" or "witness"; on a CPU also the squared "distances", over j < i in the order of j
+    goal: str  # "value", "gradient", "witness" or the squared "distances" over j < i: on a CPU, in the order of j
     x: Tensor
     score: Tensor
     profile: str
@@ -80,7 +80,7 @@ def _output(task: Task) -> Tensor:
     batch, n, d = task.x.shape
     if task.goal == "gradient":
         return task.x.new_empty((batch, 2, n, d))
-    return task.x.new_empty((batch if task.goal == "value" else n * (n - 1) // 2,))
+    return task.x.new_empty((batch if task.goal == "value" else batch * n * (n - 1) // 2,))
 
 
 def _bar(task: Task, progress: bool | None, total: int) -> Progress:
@@ -150,17 +150,19 @@ class GpuCompact(Compact):
     _TILE = 32  # rows, to which a sample is padded
     _MOST_PAIRS = 2**23  # whose sums and coefficients are held in memory
     _MOST_WORK = 2e9  # pairs times d, beyond which the tensor cores repay their set-up
+    _MOST_DISTANCE_WORK = 3e10  # the same for distances, where it bounds the memory of the partial sums
 
     def serves(self, goal: str, batch: int, n: int, m: int | None, d: int, is_weighted: bool) -> bool:
         pairs = batch * (n + self._TILE) * ((n if m is None else m) + self._TILE)
-        return not is_weighted and n >= _FEWEST_POINTS and pairs <= self._MOST_PAIRS and pairs * d <= self._MOST_WORK
+        most_work = self._MOST_DISTANCE_WORK if goal == "distances" else self._MOST_WORK
+        return not is_weighted and n >= _FEWEST_POINTS and pairs <= self._MOST_PAIRS and pairs * d <= most_work
 
     def run(self, task: Task, progress: bool | None) -> Tensor | None:
         if task.bandwidths is None and not 1e-15 < task.length < 1e15:
             return None
         out, context = _output(task), self._streams.context()
         job = self._job(task, out, task.length)
-        job.batch = len(out)
+        job.batch = len(task.x)
         if task.bandwidths is not None:
             bandwidths = task.bandwidths.double().contiguous()
             job.bandwidths = bandwidths.data_ptr()
@@ -173,4 +175,4 @@ class GpuCompact(Compact):
         if progress:
             with _bar(task, progress, 1) as bar:
                 bar.advance(1)
-        return out if is_finite(scratch[0]) else None
+        return out if task.goal == "distances" or is_finite(scratch[0]) else None

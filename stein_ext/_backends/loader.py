@@ -5,8 +5,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import torch  # noqa: F401 (first, so that the module binds to torch's OpenMP runtime)
-
 _ISA_VARIABLE = "STEIN_EXT_ISA"
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stein_ext._backends.compact import Task
 from stein_ext._backends.launcher import Job, Launcher, Work
 from stein_ext._backends.problem import Problem, Pull, RowGradients, Summand
 from stein_ext._backends.twin import Twin
@@ -181,9 +182,11 @@ class Native(Launcher):
         return out
 
     def squared_distances(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        if self._on_gpu:
-            return Twin().squared_distances(x, dtype)
         batch, n, d = x.shape
+        if self._on_gpu:
+            task = Task("distances", (x := x.contiguous()), x, "rbf", 0.0, 1.0, 1.0)
+            found = self.compact.run(task, False) if self.compact.serves(task.goal, batch, n, None, d, False) else None
+            return Twin().squared_distances(x, dtype) if found is None else found.view(batch, -1).to(dtype)
         columns = self._zeros(x.numel() + self._module.DISTANCE_PADDING)
         columns[: x.numel()].view(batch, d, n).copy_(x.mT)
         squares = self._empty(dtype, (batch, n * (n - 1) // 2))

@@ -20,7 +20,7 @@ class Proven:
 
     def __init__(self, native: Native, is_sound: Callable[[Family], bool]) -> None:
         self._native, self._is_sound = native, is_sound
-        self.product, self.squared_distances = native.product, native.squared_distances  # torch's own
+        self.product = native.product  # torch's own
         self.compact, self.serves = self, native.compact.serves
 
     def _for(self, kernel: str, problem: Problem) -> Native | Twin:
@@ -65,3 +65,6 @@ class Proven:
 
     def rbm_score(self, x: Tensor, *arguments: Any) -> Tensor:
         return (self._native if self._is_sound(Family.of("RBM score", x)) else Twin()).rbm_score(x, *arguments)
+
+    def squared_distances(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        return (self._native if self._is_sound(Family.of("distances", x)) else Twin()).squared_distances(x, dtype)

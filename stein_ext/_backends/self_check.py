@@ -91,6 +91,7 @@ KERNELS: dict[str, Callable[[Any, _Case], Any]] = {
     "witness's gradient": lambda k, case: _pulled(k, case, Pull(row_gradient=False)),
     "thinning": lambda k, case: k.thin([Summand(case.problem, case.factor)], 3, _QUIET)[1:],
     "RBM score": lambda k, case: [k.rbm_score(case.problem.rows.x, *case.rbm, 0.5)],
+    "distances": lambda k, case: [k.squared_distances(case.problem.rows.x.double(), torch.float64).sort().values],
     "small value": lambda k, case: _compactly("value", k, case),
     "small gradient": lambda k, case: _compactly("gradient", k, case),
     "small witness": lambda k, case: _compactly("witness", k, case),
@@ -98,8 +99,9 @@ KERNELS: dict[str, Callable[[Any, _Case], Any]] = {
 
 
 def families_of(kernel: str) -> Iterator[Family]:
-    shapes = [("rbf", 0.0), ("imq", -0.5), ("imq", -0.7), ("matern52", 0.0)][: 1 if kernel == "RBM score" else None]
-    metrics = [False] if kernel.startswith(("small", "RBM")) else [False, True]
+    has_profile = kernel not in ("RBM score", "distances")
+    shapes = [("rbf", 0.0), ("imq", -0.5), ("imq", -0.7), ("matern52", 0.0)][: None if has_profile else 1]
+    metrics = [False, True] if has_profile and not kernel.startswith("small") else [False]
     for dtype, shape, metric, d in product((torch.float32, torch.float64), shapes, metrics, _DEPTHS):
         yield Family(kernel, dtype, *shape, metric, d)
 

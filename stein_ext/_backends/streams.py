@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from stein_ext._util import waits
+from stein_ext._util import openmp, waits
 
 _ANYWHERE = nullcontext()
 # The public way takes longer than a small kernel does.
@@ -20,7 +20,7 @@ class Streams:
     def context(self) -> Any:
         if self.exist:
             return self._module.Context(threads=1, device=self._index, stream=_raw_stream(self._index))
-        return self._module.Context(threads=torch.get_num_threads())
+        return self._module.Context(threads=openmp.threads(), **openmp.entry_points())
 
     def on_device(self) -> AbstractContextManager[Any]:
         is_elsewhere = self.exist and torch.cuda.current_device() != self._index

@@ -10,7 +10,6 @@ import oracle
 import pandas as pd
 import pytest
 import torch
-import zuko
 from torch import distributions, nn
 from torch.distributions import transforms
 
@@ -46,6 +45,7 @@ def by_autograd(log_prob, x):
 
 @pytest.mark.parametrize("name", ["MAF", "NSF", "NICE", "NAF", "UNAF", "SOSPF", "BPF", "GF", "CNF", "NCSF"])
 def test_zuko_flows(name):
+    zuko = pytest.importorskip("zuko")
     flow, x = getattr(zuko.flows, name)(2, **{} if name == "CNF" else {"transforms": 1}), 0.5 * torch.randn(20, 2)
     expected = se.ksd(x, by_autograd(flow().log_prob, x).detach())
     for score in flow(), se.score_from_log_prob(lambda x: flow().log_prob(x)):

@@ -8,7 +8,6 @@ import oracle
 import pytest
 import torch
 from cases import CHAINS, recorded
-from stein_thinning import thinning
 
 import stein_ext as se
 from stein_ext import cli
@@ -87,6 +86,7 @@ def test_regularised_thinning_in_mixed_units():
 
 @recorded("gradient_free_*")
 def test_gradient_free_thinning(target, case):
+    thinning = pytest.importorskip("stein_thinning.thinning")
     ours, given = se.compat.stein_thinning.thin_gf, (case.X, case.log_p, case.log_q, case.S, case.m)
     assert list(inspect.signature(ours).parameters)[:8] == list(inspect.signature(thinning.thin_gf).parameters)
     options = {"default": {}, "raw_med": {"standardize": False, "preconditioner": "med"}, "capped": {"range_cap": 0.8}}
