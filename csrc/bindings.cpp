@@ -174,7 +174,8 @@ void bind_structs(py::module_& module) {
   }
   {
     using S = Context;
-    bind_struct(module, "Context", REQUIRED(threads), OPTIONAL(parallel), OPTIONAL(thread_number), OPTIONAL(device), OPTIONAL(stream));
+    bind_struct(module, "Context", REQUIRED(threads), OPTIONAL(parallel), OPTIONAL(thread_number),
+                OPTIONAL(device), OPTIONAL(stream));
   }
 }
 

@@ -1,5 +1,5 @@
-// Runs independent tasks on torch's OpenMP threads. It calls torch's runtime by address: a compiler's own -fopenmp
-// would link a second one, and Apple's Clang has none.
+// Runs independent tasks on torch's OpenMP threads. It calls torch's runtime by address: a
+// compiler's own -fopenmp would link a second one, and Apple's Clang has none.
 #pragma once
 
 #include "cpu/simd.h"
@@ -52,7 +52,8 @@ void for_each_task(Index count, const Context& context, Task task) {
   if (alone) return work();
   using Body = void (*)(void*);
   const Body body = [](void* shared) { (*static_cast<decltype(work)*>(shared))(); };
-  reinterpret_cast<void (*)(Body, void*, unsigned, unsigned)>(context.parallel)(body, &work, context.threads, 0);
+  reinterpret_cast<void (*)(Body, void*, unsigned, unsigned)>(context.parallel)(body, &work,
+                                                                                context.threads, 0);
 }
 
 }  // namespace stein::STEIN_TARGET

@@ -4,7 +4,7 @@
 // chunks, and the last shares out the columns, so few points in many dimensions fill a card too.
 //
 //   sums:   each pair's sums over a chunk, for the tiles of one triangle
-//   pairs:  adds the chunks, and finds u and the coefficients of common/pullback.h, or the distances
+//   pairs:  adds the chunks, and finds the distances, or u and its pullback coefficients
 //   value:  adds up u
 //   apply:  the witness or the gradients
 #include "common/pullback.h"
@@ -230,7 +230,8 @@ void pairs_kernel(STEIN_CONSTANT Plan plan) {
   if (kWitness && job.goal == Goal::distances) {
     const Index n = job.n, first = square / unsigned(plan.tiles) * (n * (n - 1) / 2);
     if (thread < width && source < owner && owner < n) {
-      as<T>(job.out)[first + Index(owner) * (owner - 1) / 2 + source] = T(totals[0] * (rest * rest));
+      as<T>(job.out)[first + Index(owner) * (owner - 1) / 2 + source] =
+          T(totals[0] * (rest * rest));
     }
     return;
   }
