@@ -3,7 +3,8 @@
 import importlib
 from types import ModuleType
 
-from stein_ext import _released
+from stein_ext import _released, types
+from stein_ext._util import arguments as _arguments
 from stein_ext._util import openmp as _openmp
 from stein_ext._util.checks import ResultOverflowError
 from stein_ext._util.warn import BackendWarning
@@ -133,9 +134,11 @@ __all__ = [
     "stein_weights",
     "svgd",
     "thin",
+    "types",
     "unconstrain",
     "witness",
 ]
+_arguments.describe_shared(globals()[name] for name in __all__)
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -33,7 +33,11 @@ class Info:
 
 
 def info() -> Info:
-    """Report the build, the instruction set in use, the threads and the state of CUDA."""
+    """Report the build, the instruction set in use, the threads and the state of CUDA.
+
+    >>> info().threads == torch.get_num_threads()
+    True
+    """
     module, failure = loader.native_module()
     cuda_available, cuda = _cuda_state()
     team = "with torch's OpenMP threads" if openmp.entry_points() else "without OpenMP, which this torch lacks"

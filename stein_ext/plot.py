@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from stein_ext._util.arguments import describe_shared
 from stein_ext._util.inputs import BackendName, as_count, as_real_tensor
 from stein_ext.gof import SteinTestResult
 from stein_ext.models.samples import chain_rows, take_chains
+from stein_ext.types import Chains, Points, Score
 
 try:
     from matplotlib.axes import Axes
@@ -31,12 +33,23 @@ def _axes(ax: Axes | None) -> Axes:
 
 
 def detached_axes() -> Axes:
-    """Axes on a figure that needs no display, to be saved with `ax.figure.savefig`."""
+    """Axes on a figure that needs no display, to be saved with `ax.figure.savefig`.
+
+    >>> from stein_ext import plot
+    >>> plot.detached_axes().figure.savefig("empty.png")
+    """
     return Figure(layout="constrained").subplots()
 
 
 def null_distribution(result: SteinTestResult, *, ax: Axes | None = None) -> Axes:
-    """The resampled statistics, the observed one, and the threshold for rejection."""
+    """The resampled statistics, the observed one, and the threshold for rejection.
+
+    `result` is that of a test that resamples.
+
+    >>> from stein_ext import plot
+    >>> x = torch.randn(200, 2)
+    >>> plot.null_distribution(ksd_test(x, torch.neg)).figure.savefig("null.png")
+    """
     if not isinstance(result, SteinTestResult):
         raise TypeError(f"result must be what a test returned, not {type(result).__name__}")
     if result.null_distribution is None:
@@ -52,8 +65,8 @@ def null_distribution(result: SteinTestResult, *, ax: Axes | None = None) -> Axe
 
 
 def cumulative_ksd(
-    x: Any,
-    score: Any = None,
+    x: Chains,
+    score: Score | None = None,
     kernel: Kernel | None = None,
     *,
     ax: Axes | None = None,
@@ -63,6 +76,12 @@ def cumulative_ksd(
     """The KSD of each prefix on log axes, beside the slope n^(-1/2) at which a correct sampler's falls.
 
     Without `score`, `x` is the curve that `se.cumulative_ksd` returned.
+
+    `label` names the curve in the legend.
+
+    >>> from stein_ext import plot
+    >>> x = torch.randn(200, 2)
+    >>> plot.cumulative_ksd(x, torch.neg).figure.savefig("ksd.png")
     """
     with torch.no_grad():
         curve = (
@@ -83,15 +102,22 @@ def cumulative_ksd(
 
 
 def witness(
-    x: Any,
-    score: Any,
+    x: Points,
+    score: Score,
     kernel: Kernel | None = None,
     *,
     grid: int = 20,
     ax: Axes | None = None,
     backend: BackendName = "auto",
 ) -> Axes:
-    """The witness field over two-dimensional points. Its arrows show where they should move to fit the model."""
+    """The witness field over two-dimensional points. Its arrows show where they should move to fit the model.
+
+    `grid` is the number of arrows along each side.
+
+    >>> from stein_ext import plot
+    >>> x = torch.randn(200, 2)
+    >>> plot.witness(x, lambda x: 1 - x).figure.savefig("witness.png")
+    """
     grid, (x, score, _) = as_count(grid, "grid", 2), take_chains(x, score, backend)
     if x.shape[1] != 2:
         raise ValueError(f"the witness is drawn in two dimensions, but x has {x.shape[1]}")
@@ -109,8 +135,15 @@ def witness(
     return ax
 
 
-def thinned(x: Any, indices: Any, *, names: Sequence[str] | None = None, ax: Axes | None = None) -> Axes:
-    """The rows that `thin` chose among all the points: their first two coordinates, or the only one by row."""
+def thinned(x: Chains, indices: Any, *, names: Sequence[str] | None = None, ax: Axes | None = None) -> Axes:
+    """The rows that `thin` chose among all the points: their first two coordinates, or the only one by row.
+
+    `indices` are those rows, and `names` label the coordinates.
+
+    >>> from stein_ext import plot
+    >>> x = torch.randn(200, 2)
+    >>> plot.thinned(x, thin(x, torch.neg, 10)).figure.savefig("thinned.png")
+    """
     points, indices = chain_rows(x)[0].detach()[:, :2].cpu().numpy(), torch.as_tensor(indices).cpu().numpy()
     names = getattr(x, "columns", ()) if names is None else names
     labels = [*map(str, list(names)[:2]), *["x₁", "x₂"][len(names) :]]
@@ -123,3 +156,7 @@ def thinned(x: Any, indices: Any, *, names: Sequence[str] | None = None, ax: Axe
     ax.set_ylabel(labels[1], parse_math=False)
     ax.legend()
     return ax
+
+
+__all__ = ["cumulative_ksd", "detached_axes", "null_distribution", "thinned", "witness"]
+describe_shared(globals()[name] for name in __all__)

@@ -62,7 +62,17 @@ def _as_kernel(k: Any) -> Kernel:
 
 
 class KernelSteinTest:
-    """The test on n times the V-statistic. `p` has `grad_log(X)`, and the data object has `data()`."""
+    """The test on n times the V-statistic. `p` has `grad_log(X)`, and the data object has `data()`.
+
+    `k` is one of kgof's kernels, or ours. `bootstrapper` maps n to the weights of one of the `n_simulate` draws, from
+    `seed`. `alpha` is the level, and `backend` is as in `se.ksd_test`.
+
+    >>> from types import SimpleNamespace
+    >>> from stein_ext.compat.kgof import KernelSteinTest
+    >>> p, data = SimpleNamespace(grad_log=lambda x: 2 - x), SimpleNamespace(data=torch.randn(200, 2).numpy)
+    >>> bool(KernelSteinTest(p, RBF(1.0)).perform_test(data)["h0_rejected"])
+    True
+    """
 
     def __init__(
         self,

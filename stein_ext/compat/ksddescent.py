@@ -59,7 +59,17 @@ def ksdd_gradient(
     clamp: tuple[float, float] | None = None,
     beta: float = 0.2,
 ) -> Any:
-    """Gradient descent on the V-statistic. Like the original, it takes `max_iter + 1` steps."""
+    """Gradient descent on the V-statistic. Like the original, it takes `max_iter + 1` steps.
+
+    `x0` is `(n, d)`, and `score` a torch function. `step` is the step size, and `clamp` a pair of bounds. `kernel` is
+    `"gaussian"`, `"imq"` with the exponent -`beta`, or `"linear"`, and `bw` sets its width. `verbose` prints the loss.
+    With `store`, the iterates and their times are returned too.
+
+    >>> from stein_ext.compat import ksddescent
+    >>> start = torch.tensor([[-1.0], [1.0]])
+    >>> ksddescent.ksdd_gradient(start, lambda x: 0.5 - x, 0.1, max_iter=200).mean().round(decimals=1)
+    tensor(0.5000)
+    """
     x, base, history = as_points(x0, "x0").detach().clone(), _kernel(kernel, bw, beta), _History(store)
     for iteration in range(as_count(max_iter, "max_iter", 0) + 1):
         history.add(x)
@@ -82,7 +92,15 @@ def ksdd_lbfgs(
     store: bool = False,
     verbose: bool = False,
 ) -> Any:
-    """L-BFGS on the sum of the Gram matrix, in float32. `tol` is SciPy's `factr`."""
+    """L-BFGS on the sum of the Gram matrix, in float32. `tol` is SciPy's `factr`.
+
+    `x0`, `score`, `kernel`, `bw`, `max_iter`, `beta`, `store` and `verbose` are as in `ksdd_gradient`.
+
+    >>> from stein_ext.compat import ksddescent
+    >>> start = torch.tensor([[-1.0], [1.0]])
+    >>> ksddescent.ksdd_lbfgs(start, lambda x: 0.5 - x).mean().round(decimals=1)
+    tensor(0.5000)
+    """
     start, base, history = as_points(x0, "x0").detach().float(), _kernel(kernel, bw, beta), _History(store)
     pairs = len(start) ** 2
 
@@ -110,7 +128,15 @@ def svgd(
     store: bool = False,
     backend: str = "auto",
 ) -> Any:
-    """Plain SVGD steps, until the direction's norm is below `tol`. `backend` names the array library of `x0`."""
+    """Plain SVGD steps, until the direction's norm is below `tol`. `backend` names the array library of `x0`.
+
+    `score`, `step`, `max_iter`, `bw`, `verbose` and `store` are as in `ksdd_gradient`.
+
+    >>> from stein_ext.compat import ksddescent
+    >>> start = torch.tensor([[-1.0], [1.0]])
+    >>> ksddescent.svgd(start, lambda x: 0.5 - x, 0.1).mean().round(decimals=1)
+    tensor(0.5000)
+    """
     check_choice(backend, "backend", ("auto", "numpy", "torch"))
     kinds: dict[str, Any] = {"auto": Tensor | np.ndarray, "numpy": np.ndarray, "torch": Tensor}
     if not isinstance(x0, kinds[backend]):

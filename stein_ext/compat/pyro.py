@@ -131,7 +131,19 @@ def direction(
 
 
 class SVGD(PyroSVGD):
-    """Pyro's SVGD without its n × n × d tensors. A kernel class of your own runs as it does in Pyro."""
+    """Pyro's SVGD without its n × n × d tensors. A kernel class of your own runs as it does in Pyro.
+
+    `model`, `kernel`, `optim`, `num_particles`, `max_plate_nesting` and `mode` are Pyro's. `backend` is as in
+    `se.svgd`.
+
+    >>> import pyro
+    >>> from stein_ext.compat.pyro import SVGD, RBFSteinKernel
+    >>> pyro.clear_param_store()
+    >>> model = lambda: pyro.sample("z", pyro.distributions.Normal(0.0, 1.0))
+    >>> stein = SVGD(model, RBFSteinKernel(), pyro.optim.Adam({"lr": 0.1}), 20, 0)
+    >>> list(stein.step())
+    ['z']
+    """
 
     def __init__(
         self,

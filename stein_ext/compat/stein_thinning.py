@@ -13,7 +13,7 @@ from stein_ext._util.inputs import BackendName, as_companion, as_count, as_point
 from stein_ext._util.labels import aligned
 from stein_ext._util.warn import warn
 from stein_ext.kernels import IMQ, median_bandwidth
-from stein_ext.models.samples import Chains, row_values
+from stein_ext.models.samples import Joined, row_values
 
 _WIDEST_LOG_RATIOS = 10
 
@@ -47,7 +47,16 @@ def thin(
     backend: BackendName = "auto",
     progress: bool | None = None,
 ) -> np.ndarray:
-    """The uint32 indices of `n_points` rows. `standardize` divides each column by its mean absolute deviation."""
+    """The uint32 indices of `n_points` rows. `standardize` divides each column by its mean absolute deviation.
+
+    `sample` and `gradient` are `(n, d)` arrays. `preconditioner` is `"id"`, `"med"`, `"sclmed"`, `"smpcov"` or a
+    squared length. `backend` and `progress` are as in `se.thin`.
+
+    >>> from stein_ext.compat import stein_thinning
+    >>> sample = torch.tensor([[-3.0], [-1.0], [0.0], [1.0]]).numpy()
+    >>> stein_thinning.thin(sample, -sample, 3, standardize=False)
+    array([2, 1, 3], dtype=uint32)
+    """
     pairs = _pairs(sample, gradient, "gradient", standardize, preconditioner, backend, progress)
     return pairs.thin(as_count(n_points, "n_points")).cpu().numpy().astype(np.uint32)
 
@@ -65,9 +74,19 @@ def thin_gf(
     backend: BackendName = "auto",
     progress: bool | None = None,
 ) -> np.ndarray:
-    """Gradient-free thinning (Fisher and Oates 2023): by the score of a surrogate q, each row weighted by q / p."""
+    """Gradient-free thinning (Fisher and Oates 2023): by the score of a surrogate q, each row weighted by q / p.
+
+    `log_p` and `log_q` have one value, and `gradient_q` one row, for each row of `sample`. `range_cap` limits log q / p
+    to so much above its least. `n_points`, `standardize`, `preconditioner`, `backend` and `progress` are as in `thin`.
+
+    >>> from stein_ext.compat import stein_thinning
+    >>> sample = torch.tensor([[-3.0], [-1.0], [0.0], [1.0]]).numpy()
+    >>> log_p = -sample[:, 0] ** 2 / 2
+    >>> stein_thinning.thin_gf(sample, log_p, log_p, -sample, 3, standardize=False)
+    array([2, 1, 3], dtype=uint32)
+    """
     pairs = _pairs(sample, gradient_q, "gradient_q", standardize, preconditioner, backend, progress)
-    chains = Chains(pairs.x, pairs.scores, [len(pairs.x)])
+    chains = Joined(pairs.x, pairs.scores, [len(pairs.x)])
     logs = [row_values(values, sample, chains, name) for name, values in {"log_q": log_q, "log_p": log_p}.items()]
     if any(values.numel() != len(pairs.x) for values in logs):
         raise ValueError("log_p and log_q must each have one value per point")

@@ -1,6 +1,6 @@
 """How certain the U-statistic is, and which points make it large."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -9,21 +9,32 @@ from stein_ext._util.inputs import BackendName, check_run_options
 from stein_ext.discrepancies.exact import jackknife_error, mean_with_the_others
 from stein_ext.kernels import Kernel, as_kernel
 from stein_ext.models import take_chains
+from stein_ext.types import Chains, Score
 
 
 class KSDDiagnostics(NamedTuple):
+    """What `ksd_diagnostics` returns."""
+
     statistic: Tensor  # the U-statistic
     standard_error: Tensor
     contributions: Tensor  # (n,): each point's mean u with the others. Their mean is the statistic
 
 
 def ksd_diagnostics(
-    x: Any, score: Any, kernel: Kernel | None = None, *, backend: BackendName = "auto", progress: bool | None = None
+    x: Chains,
+    score: Score,
+    kernel: Kernel | None = None,
+    *,
+    backend: BackendName = "auto",
+    progress: bool | None = None,
 ) -> KSDDiagnostics:
     """The U-statistic of independent rows, its jackknife standard error, and each point's contribution.
 
     Where the model fits, the error is up to √2 too large and the statistic is not normal: ask `ksd_test`.
     Chains, as `(chains, n, d)` or a list, are put end to end; their dependence makes the error too small.
+
+    >>> ksd_diagnostics([-1.0, 0.0, 1.0, 5.0, 6.0], torch.neg, IMQ(1.0)).contributions.argmax()
+    tensor(4)
     """
     check_run_options(backend, progress)
     x, scores, _ = take_chains(x, score, backend)

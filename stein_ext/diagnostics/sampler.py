@@ -15,6 +15,7 @@ from stein_ext.diagnostics.convergence import rhat_and_ess
 from stein_ext.diagnostics.report import ChainSummary, ParameterSummary, Report, Verdict
 from stein_ext.models import score_from_log_prob
 from stein_ext.readers import Draws
+from stein_ext.types import Chains, LogDensity, Score
 
 _LEAST_DRAWS, _DRAWS_IN_THE_TAIL, _LEAST_ALPHA = 999, 20, 1e-4
 _MOST_STRAYS = 0.01  # of a chain
@@ -22,13 +23,13 @@ _FINDING_SHARE = 1 / 2  # of alpha, so that a right run seldom has a finding
 
 
 def check(
-    x: Any,
-    score: Any = None,
+    x: Chains | Draws,
+    score: Score | None = None,
     *,
     names: Any = None,
     alpha: float = 0.05,
     divergences: Sequence[int] | None = None,
-    log_prob: Any = None,
+    log_prob: LogDensity | None = None,
     generator: torch.Generator | None = None,
     backend: BackendName = "auto",
 ) -> Report:
@@ -36,8 +37,8 @@ def check(
 
     `x` is `(n, d)`, `(chains, n, d)`, a list of chains of any lengths, or `Draws`, which brings its scores and names.
     It must be unconstrained, and without warm-up. The rows may be independent or not, and in any units.
-    `divergences` counts those of each chain, for the report. With `log_prob`, the unnormalised log density of `(n, d)`
-    points, the weights of the modes are tested too, and `score` may be left out.
+    For the report, `names` labels the parameters and `divergences` counts those of each chain. With `log_prob`, the
+    unnormalised log density of `(n, d)` points, the weights of the modes are tested too, and `score` may be left out.
 
     >>> x = torch.randn(4, 500, 2, generator=torch.Generator().manual_seed(0))
     >>> report = check(x * torch.tensor([1.0, 0.7]), torch.neg, names=["mu", "log sigma"])
@@ -49,7 +50,7 @@ def check(
     if (alpha := as_level(alpha)) < _LEAST_ALPHA:
         raise ValueError(f"alpha must be at least {_LEAST_ALPHA:g}, not {alpha:g}")
     if score is None and log_prob is not None and not isinstance(x, Draws):
-        score = log_prob if isinstance(log_prob, torch.distributions.Distribution) else score_from_log_prob(log_prob)
+        score = score_from_log_prob(log_prob) if callable(log_prob) and not hasattr(log_prob, "log_prob") else log_prob
     whole = as_run(x, score, names, divergences, backend)
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         run, fixed = _without_fixed_parameters(whole)

@@ -21,6 +21,7 @@ from stein_ext._util.inputs import BackendName, as_companion, as_points, as_posi
 from stein_ext.kernels import RBF
 from stein_ext.models.binary import as_bits
 from stein_ext.models.samples import log_densities, on_tensors
+from stein_ext.types import HasLogRatios, LogDensity, Points
 
 MOST_LOG_RATIO = 300.0  # whose square still fits float64
 _MOST_SINGLE_LOG_RATIO, _MOST_SINGLE_DECAY = 20.0, 4.0  # the latter is γd
@@ -77,8 +78,8 @@ class BinaryPairs:
 
 
 def discrete_ksd_squared(
-    x: Any,
-    model: Any,
+    x: Points,
+    model: LogDensity | HasLogRatios,
     *,
     gamma: float | None = None,
     statistic: Literal["u", "v"] = "u",

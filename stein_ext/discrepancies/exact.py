@@ -17,6 +17,7 @@ from stein_ext._util.inputs import BackendName, as_companion, check_choice, chec
 from stein_ext._util.labels import aligned, check_columns
 from stein_ext.kernels import Kernel
 from stein_ext.models import adapted, is_model, scores_at, take_chains, take_sample
+from stein_ext.types import Chains, Points, Score
 
 
 class SteinTerms(NamedTuple):
@@ -30,8 +31,8 @@ class SteinTerms(NamedTuple):
 
 
 def ksd_squared(
-    x: Any,
-    score: Any,
+    x: Points,
+    score: Score,
     kernel: Kernel | None = None,
     *,
     statistic: Literal["u", "v"] = "u",
@@ -42,9 +43,8 @@ def ksd_squared(
 ) -> Tensor:
     """Estimate KSD² as Σ wᵢwⱼuᵢⱼ / Σ wᵢwⱼ, for each problem of `x`, which is `(..., n, d)`.
 
-    The `"u"` statistic sums over i ≠ j: it is unbiased, and may be negative. The `"v"` statistic
+    `statistic="u"` sums over i ≠ j: it is unbiased, and may be negative. The `"v"` statistic
     includes the diagonal, and is never negative. `weights` are non-negative, and default to equal.
-    With `check_finite=False` a NaN going in gives a NaN, and a call on a GPU need not wait for the card.
 
     >>> ksd_squared([[0.0, 0.0]], [[3.0, 4.0]], IMQ(1.0), statistic="v")
     tensor(27., dtype=torch.float64)
@@ -54,8 +54,8 @@ def ksd_squared(
 
 
 def ksd(
-    x: Any,
-    score: Any,
+    x: Points,
+    score: Score,
     kernel: Kernel | None = None,
     *,
     weights: Any = None,
@@ -64,6 +64,8 @@ def ksd(
     check_finite: bool = True,
 ) -> Tensor:
     """The kernel Stein discrepancy of the sample: the square root of the V-statistic.
+
+    `x` may be a batch, of `(..., n, d)`. `weights` are `(n,)` and non-negative, and default to equal.
 
     >>> ksd([[0.0]], [[0.0]], RBF(0.5))
     tensor(2., dtype=torch.float64)
@@ -98,11 +100,19 @@ def _discrepancy(
 
 
 def cumulative_ksd(
-    x: Any, score: Any, kernel: Kernel | None = None, *, backend: BackendName = "auto", progress: bool | None = None
+    x: Chains,
+    score: Score,
+    kernel: Kernel | None = None,
+    *,
+    backend: BackendName = "auto",
+    progress: bool | None = None,
 ) -> Tensor:
     """The `ksd` of each prefix of `x`, as `(n,)`, at one bandwidth and for the price of the last.
 
     Chains, as `(chains, n, d)` or a list, are put end to end.
+
+    >>> cumulative_ksd([0.0, 0.0], torch.neg, RBF(0.5))
+    tensor([2., 2.], dtype=torch.float64)
     """
     check_run_options(backend, progress)
     x, scores, _ = take_chains(x, score, backend)
@@ -110,47 +120,60 @@ def cumulative_ksd(
 
 
 def stein_gram(
-    x: Any,
-    score: Any,
+    x: Points,
+    score: Score,
     kernel: Kernel | None = None,
     *,
-    y: Any = None,
-    score_y: Any = None,
+    y: Points | None = None,
+    score_y: Score | None = None,
     backend: BackendName = "auto",
     progress: bool | None = None,
 ) -> Tensor:
-    """The `(n, m)` matrix u(xᵢ, yⱼ). `y` defaults to `x`, and `score_y` to the model `score`."""
+    """The `(n, m)` matrix u(xᵢ, yⱼ). `y` defaults to `x`, and `score_y` to the model `score`.
+
+    >>> stein_gram([0.0, 1.0], torch.neg, RBF(1.0))
+    tensor([[ 1.0000, -0.6065],
+            [-0.6065,  2.0000]], dtype=torch.float64)
+    """
     pairs = Pairs.of(x, score, kernel, backend, progress)
     return pairs.gram(_columns(pairs.x, x, score, y, score_y, backend))
 
 
 def stein_terms(
-    x: Any,
-    score: Any,
+    x: Points,
+    score: Score,
     kernel: Kernel | None = None,
     *,
-    y: Any = None,
-    score_y: Any = None,
+    y: Points | None = None,
+    score_y: Score | None = None,
     backend: BackendName = "auto",
     progress: bool | None = None,
 ) -> SteinTerms:
-    """The base kernel's matrix, and the four matrices that add up to `stein_gram`."""
+    """The base kernel's matrix, and the four matrices that add up to `stein_gram`.
+
+    >>> stein_terms([2.0], torch.neg, RBF(1.0)).score_score
+    tensor([[4.]], dtype=torch.float64)
+    """
     pairs = Pairs.of(x, score, kernel, backend, progress)
     return SteinTerms(*pairs.terms(_columns(pairs.x, x, score, y, score_y, backend)).unbind())
 
 
 def stein_matvec(
-    x: Any,
-    score: Any,
+    x: Points,
+    score: Score,
     v: Any,
     kernel: Kernel | None = None,
     *,
-    y: Any = None,
-    score_y: Any = None,
+    y: Points | None = None,
+    score_y: Score | None = None,
     backend: BackendName = "auto",
     progress: bool | None = None,
 ) -> Tensor:
-    """`stein_gram(...) @ v` for `v` of `(m,)` or `(m, b)`, without forming the matrix."""
+    """`stein_gram(...) @ v` for `v` of `(m,)` or `(m, b)`, without forming the matrix.
+
+    >>> stein_matvec([0.0, 1.0], torch.neg, [0.0, 1.0], RBF(1.0))
+    tensor([-0.6065,  2.0000], dtype=torch.float64)
+    """
     pairs = Pairs.of(x, score, kernel, backend, progress)
     v = as_companion(aligned(v, x if y is None else y, "v", columns=False), "v", pairs.x)
     columns = _columns(pairs.x, x, score, y, score_y, backend)
@@ -165,11 +188,11 @@ def stein_diagonal(x: Tensor, scores: Tensor, kernel: Kernel, backend: BackendNa
 
 
 def witness(
-    x: Any,
-    score: Any,
+    x: Points,
+    score: Score,
     kernel: Kernel | None = None,
     *,
-    at: Any = None,
+    at: Points | None = None,
     backend: BackendName = "auto",
     progress: bool | None = None,
     check_finite: bool = True,

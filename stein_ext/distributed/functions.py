@@ -19,11 +19,12 @@ from stein_ext.gof._preamble import carries_warnings, check_size
 from stein_ext.gof._resampling.bootstrap import Bootstrap, BootstrapName
 from stein_ext.gof._resampling.draws import USUAL_DRAWS
 from stein_ext.kernels import Kernel
+from stein_ext.types import Chains, Points, Score
 
 
 def ksd_squared(
-    x: Any,
-    score: Any,
+    x: Points,
+    score: Score,
     kernel: Kernel | None = None,
     *,
     statistic: Literal["u", "v"] = "u",
@@ -32,13 +33,23 @@ def ksd_squared(
     backend: BackendName = "auto",
     progress: bool | None = None,
 ) -> Tensor:
-    """`se.ksd_squared` of all the ranks' rows. `x`, `weights` and an array of scores are this rank's."""
+    """`se.ksd_squared` of all the ranks' rows. `x`, `weights` and an array of scores are this rank's.
+
+    `statistic` is `"u"` or `"v"`.
+
+    >>> import torch.distributed as dist
+    >>> from stein_ext import distributed
+    >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # torchrun sets up more ranks
+    >>> distributed.ksd_squared([[0.0]], torch.neg, RBF(0.5), statistic="v").item()
+    4.0
+    >>> dist.destroy_process_group()
+    """
     return narrowed(*_ksd_squared((x, score, weights), kernel, statistic, group, backend, progress))
 
 
 def ksd(
-    x: Any,
-    score: Any,
+    x: Points,
+    score: Score,
     kernel: Kernel | None = None,
     *,
     weights: Any = None,
@@ -46,7 +57,17 @@ def ksd(
     backend: BackendName = "auto",
     progress: bool | None = None,
 ) -> Tensor:
-    """`se.ksd` of all the ranks' rows."""
+    """`se.ksd` of all the ranks' rows.
+
+    `x`, `weights` and an array of scores are this rank's.
+
+    >>> import torch.distributed as dist
+    >>> from stein_ext import distributed
+    >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # torchrun sets up more ranks
+    >>> distributed.ksd([[0.0]], torch.neg, RBF(0.5)).item()
+    2.0
+    >>> dist.destroy_process_group()
+    """
     value, dtype = _ksd_squared((x, score, weights), kernel, "v", group, backend, progress)
     return narrowed(value.sqrt(), dtype)
 
@@ -93,8 +114,8 @@ def _normalisers(sample: SharedSample, unbiased: bool) -> tuple[float, float]:
 
 @carries_warnings
 def ksd_test(
-    x: Any,
-    score: Any,
+    x: Chains,
+    score: Score,
     kernel: Kernel | None = None,
     *,
     n_resamples: int = USUAL_DRAWS,
@@ -110,6 +131,13 @@ def ksd_test(
 
     For `bootstrap="markov"`, shards of `(n, d)` are the pieces of one chain, and shards of
     `(chains, n, d)` hold whole chains of one length.
+
+    >>> import torch.distributed as dist
+    >>> from stein_ext import distributed
+    >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # torchrun sets up more ranks
+    >>> distributed.ksd_test(torch.randn(200, 2), lambda x: 2 - x).reject
+    True
+    >>> dist.destroy_process_group()
     """
 
     def check_options() -> Facts:

@@ -20,7 +20,8 @@ from stein_ext.estimation._regression import Model, regressions
 from stein_ext.kernels import Kernel, Whitened
 from stein_ext.kernels.base import Reference, widened
 from stein_ext.kernels.default import kernel_for
-from stein_ext.models.samples import Chains, row_values, take_chains
+from stein_ext.models.samples import Joined, row_values, take_chains
+from stein_ext.types import Chains, Score
 
 _MOST_TRIED_ROWS, _MOST_DENSE_ROWS = 2000, 6000  # to interpolate: by "auto", and by "kernel"
 _MOST_LANDMARKS, _MOST_TRIED_COLUMNS, _MOST_TRIED_WORK, _MOST_COLUMNS = 500, 1500, 5e11, 20_000
@@ -50,8 +51,8 @@ class Expectation:
 
 def expectation(
     values: Any,
-    x: Any,
-    score: Any,
+    x: Chains,
+    score: Score,
     *,
     method: Literal["auto", "polynomial", "kernel"] = "auto",
     order: int = 2,
@@ -63,8 +64,8 @@ def expectation(
     """The model's expectation of `values`, usually with far less variance than their plain mean has.
 
     `values` is an array with the rows of `x`, or a function of `(n, d)` points. `x` may be one chain or several.
-    `"polynomial"` is the zero-variance estimate of degree `order`. `"kernel"` adds the Stein kernel: through every
-    distinct row, or, with `landmarks` or above 6,000 rows, through some. `landmarks` is a list of rows, or a count.
+    `method="polynomial"` is the zero-variance estimate of degree `order`. `"kernel"` adds the Stein kernel: through
+    every distinct row, or, with `landmarks` or above 6,000 rows, through some. `landmarks` lists rows, or counts them.
     `"auto"` tries these, lower orders, ridges and the plain mean, and keeps for each column the one with the least
     error on held-out rows. The standard error comes from those rows too, and allows for autocorrelation.
 
@@ -112,7 +113,7 @@ def _best(plain: Fit, fits: Iterator[Fit], rows: Rows) -> tuple[list[str], Tenso
 
 class _Sample:
     def __init__(
-        self, chains: Chains, values: Tensor, backend: BackendName, bar: Progress, whitens: bool = False
+        self, chains: Joined, values: Tensor, backend: BackendName, bar: Progress, whitens: bool = False
     ) -> None:
         (self.x, self.scores, lengths), self.values, self._backend, self._bar = chains, values, backend, bar
         self.rows = Rows.of(self.x, lengths)

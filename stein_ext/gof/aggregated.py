@@ -16,6 +16,7 @@ from stein_ext.gof._resampling.draws import USUAL_DRAWS
 from stein_ext.gof.results import AggregatedResult
 from stein_ext.kernels import Kernel, as_kernel
 from stein_ext.kernels.base import widened
+from stein_ext.types import Chains, Score
 
 # Any narrower, and in few dimensions the closest pairs decide, which makes the bootstrap conservative.
 _BANDWIDTH_FACTORS = [16 ** (power / 9 - 1) for power in range(10)]
@@ -23,8 +24,8 @@ _BANDWIDTH_FACTORS = [16 ** (power / 9 - 1) for power in range(10)]
 
 @carries_warnings
 def aggregated_ksd_test(
-    x: Any,
-    score: Any,
+    x: Chains,
+    score: Score,
     kernel: Kernel | None = None,
     *,
     bandwidths: Any = None,
@@ -42,6 +43,10 @@ def aggregated_ksd_test(
     statistic is -log of the least single p-value, and each draw is treated likewise, which is the joint
     correction. The result's `kernel` has the most significant bandwidth, and `singles` has every one.
     `bootstrap="markov"` is for MCMC output, as in `ksd_test`.
+
+    >>> x = torch.randn(500, 2, generator=torch.Generator().manual_seed(0))
+    >>> aggregated_ksd_test(x, lambda x: 1 - x).reject
+    True
     """
     test = Bootstrap.of_signs(bootstrap, n_resamples, alpha, flip_probability)
     given = take_input(

@@ -14,14 +14,15 @@ from stein_ext.gof._resampling.bootstrap import Bootstrap, BootstrapName
 from stein_ext.gof._resampling.draws import USUAL_DRAWS
 from stein_ext.gof.results import ResampledResult
 from stein_ext.models.samples import chain_rows
+from stein_ext.types import Chains, HasLogRatios, LogDensity
 
 _FEWEST_FLIPS = 5  # expected at an entry, for their absence to be mere noise
 
 
 @carries_warnings
 def discrete_ksd_test(
-    x: Any,
-    model: Any,
+    x: Chains,
+    model: LogDensity | HasLogRatios,
     *,
     gamma: float | None = None,
     n_resamples: int = USUAL_DRAWS,
@@ -32,7 +33,7 @@ def discrete_ksd_test(
     backend: BackendName = "auto",
     progress: bool | None = None,
 ) -> ResampledResult:
-    """Test whether the binary rows of `x` come from `model`, which is as in `discrete_ksd_squared`.
+    """Test whether the binary rows of `x` come from `model`. It and `gamma` are as in `discrete_ksd_squared`.
 
     The other options are those of `ksd_test`. The result's `kernel` is the one that equals k on rows coded ±1.
 

@@ -21,6 +21,7 @@ from stein_ext.gof._resampling.draws import USUAL_DRAWS, draws_for
 from stein_ext.gof.results import FSSDResult
 from stein_ext.kernels import Kernel, as_kernel
 from stein_ext.kernels.base import follows_the_median, widened
+from stein_ext.types import Points, Score
 
 _FEWEST_POINTS = 10
 _VALUES_AT_ONCE = 2**19
@@ -31,8 +32,8 @@ _FIRST_FACTOR = 1 / 8  # at the median itself, all the locations see much the sa
 
 @carries_warnings
 def fssd_test(
-    x: Any,
-    score: Any,
+    x: Points,
+    score: Score,
     kernel: Kernel | None = None,
     *,
     locations: Any = 10,
@@ -52,6 +53,10 @@ def fssd_test(
     `locations` is a `(J, d)` array, or how many to draw from a Gaussian fitted to `x`. With `optimise`,
     the default for drawn ones, they and a `"median"` bandwidth are tuned for power on `train_fraction` of
     the rows, which the test then leaves out. The result's `locations` show where the model is wrong.
+
+    >>> x = torch.randn(500, 2, generator=torch.Generator().manual_seed(0))
+    >>> fssd_test(x, lambda x: 1 - x).reject
+    True
     """
     draws = draws_for(n_resamples, alpha)
     given = take_input(

@@ -1,7 +1,5 @@
 """The test of Stein's identity for a given critic."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -11,14 +9,15 @@ from stein_ext.gof._preamble import carries_warnings, take_input
 from stein_ext.gof.results import CriticResult, upper_tail
 from stein_ext.learned.operators import Field, Trace, check_critic_options, operator_and_field
 from stein_ext.learned.training import t_statistic
+from stein_ext.types import Points, Score
 
 FEWEST_FOR_T = 10  # below this, t is too far from normal
 
 
 @carries_warnings
 def stein_identity_test(
-    x: Any,
-    score: Any,
+    x: Points,
+    score: Score,
     critic: Field,
     *,
     trace: Trace = "exact",
@@ -26,7 +25,12 @@ def stein_identity_test(
     generator: torch.Generator | None = None,
     backend: BackendName = "auto",
 ) -> CriticResult:
-    """Test whether sᵀf + div f has mean zero, two-sided, for a critic f chosen without seeing `x`."""
+    """Test whether sᵀf + div f has mean zero, two-sided, for a critic f chosen without seeing `x`.
+
+    >>> x = torch.randn(500, 2, generator=torch.Generator().manual_seed(0))
+    >>> stein_identity_test(x, lambda x: 1 - x, torch.cos).reject
+    True
+    """
     check_critic_options(critic, trace, generator)
     given = take_input(x, score, alpha=alpha, backend=backend, generator=generator, least=FEWEST_FOR_T)
     t = t_of(given.x, given.scores, critic, trace, generator)

@@ -1,7 +1,5 @@
 """The KSD test on a band of pairs."""
 
-from typing import Any
-
 import torch
 
 from stein_ext._pairs import Pairs, whole_tiles
@@ -17,14 +15,15 @@ from stein_ext.gof._resampling.draws import USUAL_DRAWS, draws_for, warn_if_powe
 from stein_ext.gof._streaming import rows_at_once
 from stein_ext.gof.results import ResampledResult
 from stein_ext.kernels import Kernel
+from stein_ext.types import Points, Score
 
 _DEFAULT_PAIRS = 2 * 10**8
 
 
 @carries_warnings
 def incomplete_ksd_test(
-    x: Any,
-    score: Any,
+    x: Points,
+    score: Score,
     kernel: Kernel | None = None,
     *,
     subdiagonals: int | None = None,
@@ -38,6 +37,10 @@ def incomplete_ksd_test(
 
     The statistic is the mean of u over those pairs, and the null is the Rademacher bootstrap.
     `subdiagonals` defaults to the paper's 200, and falls to 20 as n grows from 10⁶ to 10⁷.
+
+    >>> x = torch.randn(500, 2, generator=torch.Generator().manual_seed(0))
+    >>> incomplete_ksd_test(x, lambda x: 1 - x).reject
+    True
     """
     draws = draws_for(n_resamples, alpha)
     chosen = None if subdiagonals is None else as_count(subdiagonals, "subdiagonals")

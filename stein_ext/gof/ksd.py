@@ -1,7 +1,6 @@
 """The quadratic-time goodness-of-fit test."""
 
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -13,12 +12,13 @@ from stein_ext.gof._resampling.bootstrap import Bootstrap, BootstrapName
 from stein_ext.gof._resampling.draws import USUAL_DRAWS
 from stein_ext.gof.results import ResampledResult
 from stein_ext.kernels import Kernel
+from stein_ext.types import Chains, Score
 
 
 @carries_warnings
 def ksd_test(
-    x: Any,
-    score: Any,
+    x: Chains,
+    score: Score,
     kernel: Kernel | None = None,
     *,
     n_resamples: int = USUAL_DRAWS,

@@ -1,23 +1,26 @@
 """The KSD test on disjoint pairs."""
 
-from typing import Any
-
 from stein_ext._pairs import Pairs
 from stein_ext._util.inputs import BackendName
 from stein_ext.gof._preamble import carries_warnings, take_input, warn_if_native
 from stein_ext.gof._resampling.draws import warn_if_powerless
 from stein_ext.gof.results import SteinTestResult, upper_tail
 from stein_ext.kernels import Kernel
+from stein_ext.types import Points, Score
 
 
 @carries_warnings
 def linear_ksd_test(
-    x: Any, score: Any, kernel: Kernel | None = None, *, alpha: float = 0.05, backend: BackendName = "auto"
+    x: Points, score: Score, kernel: Kernel | None = None, *, alpha: float = 0.05, backend: BackendName = "auto"
 ) -> SteinTestResult:
     """The linear-time test of Liu, Lee and Jordan (2016), which pairs row i with row n // 2 + i.
 
     The statistic is the mean of u over those m pairs. Under the model, √m · mean(u) / √mean(u²) is
     standard normal.
+
+    >>> x = torch.randn(500, 2, generator=torch.Generator().manual_seed(0))
+    >>> linear_ksd_test(x, lambda x: 1 - x).reject
+    True
     """
     given = take_input(x, score, alpha=alpha, backend=backend)
     warn_if_native(backend, "linear_ksd_test")

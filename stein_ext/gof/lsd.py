@@ -21,6 +21,7 @@ from stein_ext.learned._own_randomness import WithOwnRandomness
 from stein_ext.learned.critics import Critic, Units
 from stein_ext.learned.operators import Trace
 from stein_ext.learned.training import Objective, Recipe, TrainingCurves, train
+from stein_ext.types import Points, Score
 
 # The usual 80/10/10 leaves too few test points: t grows with their square root.
 SPLIT = (0.6, 0.1, 0.3)
@@ -29,8 +30,8 @@ AFFINE_SPLIT = (0.5, 0.0, 0.5)
 
 @carries_warnings
 def lsd_test(
-    x: Any,
-    score: Any,
+    x: Points,
+    score: Score,
     *,
     critic: Literal["mlp", "affine"] | nn.Module = "mlp",
     penalty: float = 0.1,
@@ -49,13 +50,15 @@ def lsd_test(
     """Test whether the independent rows of `x` come from the model, with a learned critic.
 
     The rows are shuffled and `split` three ways. A critic f is trained on the first part to maximise
-    mean[sᵀf + div f] - penalty · mean |f|², or with `objective="ratio"` mean / std in place of the
+    mean[sᵀf + div f] - `penalty` · mean |f|², or with `objective="ratio"` mean / std in place of the
     first mean. The step with the best mean / std on the second part is kept, or the last if that is empty.
     On the third, t = √n · mean / std is compared with the upper tail of the standard normal.
 
     `critic` is `"mlp"`, with one or two `hidden` widths; `"affine"`, which has a closed form; or
     any module from `(n, d)` to `(n, d)`, of which a copy is trained. `split` defaults to 60/10/30,
     and for `"affine"` to 50/0/50.
+
+    Adam takes `steps` steps on `batch_size` rows each, at a `learning_rate` that falls to zero over the last third.
 
     >>> x = torch.randn(1000, 2, generator=torch.Generator().manual_seed(0))
     >>> lsd_test(x, lambda x: 2 - x, critic="affine").reject

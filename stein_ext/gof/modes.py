@@ -20,6 +20,7 @@ from stein_ext.gof._resampling.draws import USUAL_DRAWS, draws_for
 from stein_ext.gof.results import ModeWeightResult
 from stein_ext.models.samples import chain_rows, is_list_of_chains
 from stein_ext.models.scores import check_distribution
+from stein_ext.types import Chains, LogDensity
 
 _FEWEST_POINTS, _SEARCH_SHARE, _MOST_SEARCH_ROWS = 20, 0.15, 2000
 _MOST_GROUPS, _ROWS_AT_ONCE = 128, 2**14
@@ -31,8 +32,8 @@ class OneModeError(ValueError):
 
 @carries_warnings
 def mode_weight_test(
-    x: Any,
-    log_prob: Any,
+    x: Chains,
+    log_prob: LogDensity,
     *,
     modes: Any = None,
     n_resamples: int = USUAL_DRAWS,

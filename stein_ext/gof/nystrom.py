@@ -21,6 +21,7 @@ from stein_ext.gof._resampling.draws import AtLeast
 from stein_ext.gof._streaming import rows_at_once
 from stein_ext.gof.results import ResampledResult
 from stein_ext.kernels import Kernel
+from stein_ext.types import Chains, Score
 
 _MOST_STRETCHES = 8
 _USUAL_DRAWS = AtLeast(500)
@@ -28,8 +29,8 @@ _USUAL_DRAWS = AtLeast(500)
 
 @carries_warnings
 def nystrom_ksd_test(
-    x: Any,
-    score: Any,
+    x: Chains,
+    score: Score,
     kernel: Kernel | None = None,
     *,
     landmarks: Any = None,
@@ -46,6 +47,10 @@ def nystrom_ksd_test(
     The statistic is βᵀK⁺β, where K is the landmarks' Gram matrix and β their mean u over the sample.
     A draw gives the sample Rademacher signs. `landmarks` is a list of rows, or how many to draw at
     random: by default 4√n, and at most 1,000. `bootstrap="markov"` is for MCMC output, as in `ksd_test`.
+
+    >>> x = torch.randn(500, 2, generator=torch.Generator().manual_seed(0))
+    >>> nystrom_ksd_test(x, lambda x: 1 - x).reject
+    True
     """
     test = Bootstrap.of_signs(bootstrap, n_resamples, alpha, flip_probability)
     given = take_input(

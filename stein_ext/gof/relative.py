@@ -1,7 +1,5 @@
 """Which of two models fits better."""
 
-from typing import Any
-
 from stein_ext._util.inputs import BackendName
 from stein_ext.discrepancies.exact import jackknife_error, mean_with_the_others
 from stein_ext.gof._preamble import carries_warnings, take_input
@@ -9,13 +7,14 @@ from stein_ext.gof.identity import FEWEST_FOR_T
 from stein_ext.gof.results import RelativeResult, upper_tail
 from stein_ext.kernels import Kernel
 from stein_ext.models import take_chains
+from stein_ext.types import Points, Score
 
 
 @carries_warnings
 def relative_ksd_test(
-    x: Any,
-    score_p: Any,
-    score_q: Any,
+    x: Points,
+    score_p: Score,
+    score_q: Score,
     kernel: Kernel | None = None,
     *,
     alpha: float = 0.05,
@@ -26,6 +25,8 @@ def relative_ksd_test(
 
     The statistic is p's U-statistic less q's, under one kernel, and it is compared with its jackknife standard error.
     A rejection favours q. Neither model need be right, and the normal limit fails only if both are.
+
+    `score_p` and `score_q` each take any form that the `score` of `ksd_test` does.
 
     >>> x = torch.randn(500, 2, generator=torch.Generator().manual_seed(0))
     >>> relative_ksd_test(x, lambda x: 1 - x, lambda x: 0.2 - x).reject

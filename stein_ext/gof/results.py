@@ -80,11 +80,15 @@ class ResampledResult(SteinTestResult):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class AggregatedResult(ResampledResult):
+    """Of `aggregated_ksd_test`."""
+
     singles: tuple[ResampledResult, ...] = field(repr=False)  # one for each bandwidth
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class FSSDResult(ResampledResult):
+    """Of `fssd_test`."""
+
     locations: Tensor = field(repr=False)  # the most telling first
 
     def details(self) -> dict[str, Any]:

@@ -17,17 +17,20 @@ from stein_ext._util.inputs import (
     check_run_options,
 )
 from stein_ext._util.spacing import MEDIAN_POINTS
+from stein_ext.types import Points
 
 Bandwidth = float | Tensor | Literal["median"]
 
 
 def median_bandwidth(
-    x: Any, *, max_points: int = MEDIAN_POINTS, preconditioner: Any = None, backend: BackendName = "auto"
+    x: Points, *, max_points: int = MEDIAN_POINTS, preconditioner: Any = None, backend: BackendName = "auto"
 ) -> Tensor:
     """The median distance between the rows of `x`, per problem of a batch.
 
     At most `max_points` evenly spaced rows are used. If the median is zero, the result is the
     median of the positive distances. It is a constant to autograd.
+
+    With a `preconditioner`, as in `Kernel`, the distances are in its metric.
 
     >>> median_bandwidth([0.0, 1.0, 3.0])
     tensor(2., dtype=torch.float64)

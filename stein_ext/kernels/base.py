@@ -15,6 +15,7 @@ from stein_ext._util.inputs import BackendName, as_batch, as_points, as_positive
 from stein_ext._util.metric import factorise
 from stein_ext._util.warn import warn
 from stein_ext.kernels.bandwidth import Bandwidth, as_bandwidth, bandwidths_for
+from stein_ext.types import Points
 
 _Self = TypeVar("_Self", bound="Kernel")
 _FORMULAS = ("__call__", "forward", "evaluate", "eval", "k", "kernel", "phi", "profile", "_profile")
@@ -45,7 +46,7 @@ class Reference(NamedTuple):
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
 class Kernel:
-    """What the kernels share: the bandwidth h and the preconditioner P.
+    """What the kernels share: the bandwidth h and the preconditioner P, which give r = (x - y)ᵀ P⁻¹ (x - y) / h².
 
     `bandwidth` is a positive number, a tensor with one per problem of a batch, or `"median"`.
     `preconditioner` is a positive definite `(d, d)` matrix, its `(d,)` diagonal, or `None`.
@@ -83,7 +84,7 @@ class Kernel:
         """The same kernel at another bandwidth. Each term of a sum gets it."""
         return self._mapped(lambda leaf: leaf._with(bandwidth=as_bandwidth(bandwidth)))
 
-    def resolved(self, x: Any, *, backend: BackendName = "auto") -> "Kernel":
+    def resolved(self, x: Points, *, backend: BackendName = "auto") -> "Kernel":
         """The same kernel, with whatever it takes from a sample, such as `"median"`, replaced by its value on `x`."""
         if not self._is_open():
             return self

@@ -18,6 +18,8 @@ class Linear(Kernel):
 
     `centre` is a number, a `(d,)` point, or `"mean"`, which is a constant to autograd. Sums take O(nd²) time.
 
+    `bandwidth` is h, as in `Kernel`, and `c` is a number, zero or more.
+
     >>> ksd_squared([-1.0, 1.0], torch.neg, Linear(1.0), statistic="v")
     tensor(0., dtype=torch.float64)
     """

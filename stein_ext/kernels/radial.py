@@ -27,20 +27,39 @@ class BuiltIn(Kernel):
 
 
 class RBF(BuiltIn):
-    """k = exp(-r / 2)."""
+    """k = exp(-r / 2).
+
+    The Gaussian kernel, which is the fastest. `bandwidth` and `preconditioner` are as in `Kernel`.
+
+    >>> ksd([[0.0]], [[0.0]], RBF(0.5))
+    tensor(2., dtype=torch.float64)
+    """
 
     _profile = "rbf"
 
 
 class Matern52(BuiltIn):
-    """k = (1 + √(5r) + 5r / 3) exp(-√(5r))."""
+    """k = (1 + √(5r) + 5r / 3) exp(-√(5r)).
+
+    `bandwidth` and `preconditioner` are as in `Kernel`.
+
+    >>> ksd_squared([[0.0]], [[0.0]], Matern52(1.0), statistic="v")
+    tensor(1.6667, dtype=torch.float64)
+    """
 
     _profile = "matern52"
 
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
 class IMQ(BuiltIn):
-    """k = (c² + r)^beta, with beta < 0. Its KSD detects non-convergence for beta in (-1, 0)."""
+    """k = (c² + r)^beta, with beta < 0. Its KSD detects non-convergence for beta in (-1, 0).
+
+    The inverse multiquadric, and the default. `c` is positive, and `beta` sets how slowly it falls. `bandwidth` and
+    `preconditioner` are as in `Kernel`.
+
+    >>> ksd([[0.0]], [[0.0]], IMQ(0.5))
+    tensor(2., dtype=torch.float64)
+    """
 
     c: float
     beta: float
@@ -66,6 +85,8 @@ class Radial(Kernel):
     """k = profile(r), for an elementwise torch function that is smooth at 0 and makes k positive definite.
 
     Autograd gives its derivatives, and any tensors that it uses get gradients. It runs on torch operations.
+
+    `profile` takes r, the *squared* distance. `bandwidth` and `preconditioner` are as in `Kernel`.
 
     >>> ksd([[0.0]], [[0.0]], Radial(lambda r: torch.exp(-r / 2), 0.5))
     tensor(2., dtype=torch.float64)

@@ -14,7 +14,7 @@ from stein_ext.kernels.radial import as_kernel
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
 class Tilted(Wrapper):
-    """w(x) k(x, y) w(y), for a differentiable `weight` from `(n, d)` points to positive `(n,)` values.
+    """w(x) k(x, y) w(y), for any `kernel` and a differentiable `weight` from `(n, d)` points to positive `(n,)`.
 
     A weight that falls in the tails tames outliers, and one that vanishes on a boundary suits a bounded model.
 

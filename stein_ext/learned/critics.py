@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from stein_ext._util.memory import check_fits
 from stein_ext._util.random import normal
 from stein_ext._util.spacing import lower_median
 from stein_ext.models import take_sample
+from stein_ext.types import Points
 
 # Coordinates whose scales are within this factor of the typical one count alike.
 _COMPARABLE = 3.0
@@ -55,6 +56,8 @@ class MLPCritic(Critic):
     With d₁ and d₂ the activations' derivatives, that is d₁ · diag(W₂W₁) for one hidden layer, and
     d₁ᵀ(W₂ ∘ (W₃W₁)ᵀ)d₂ for two, where rows multiply the weights from the left. `batch` makes
     several independent critics, for points of shape `(*batch, n, d)`.
+
+    `hidden` is one width, or a pair. `generator` draws the first weights.
 
     >>> MLPCritic(3, (16, 16))(torch.zeros(5, 3)).shape
     torch.Size([5, 3])
@@ -115,7 +118,13 @@ def _silu(inputs: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class AffineCritic(Critic):
-    """f(x) = Aᵀ(x - centre) + offset. It needs no training, and sees only a mismatch that is affine."""
+    """f(x) = Aᵀ(x - centre) + offset. It needs no training, and sees only a mismatch that is affine.
+
+    `matrix` is A, of `(d, d)`; `centre` and `offset` are `(d,)`. `AffineCritic.fit(x, scores)` finds all three.
+
+    >>> AffineCritic(torch.eye(2), torch.zeros(2), torch.ones(2))(torch.ones(1, 2)).tolist()
+    [[2.0, 2.0]]
+    """
 
     matrix: Tensor
     centre: Tensor
@@ -127,7 +136,7 @@ class AffineCritic(Critic):
             self.register_buffer(name, value)
 
     @classmethod
-    def fit(cls, x: Any, scores: Any, *, ridge: float = 3.0) -> "AffineCritic":
+    def fit(cls, x: Points, scores: Points, *, ridge: float = 3.0) -> "AffineCritic":
         """The ridge estimate of s_model - s_data, from `(..., n, d)` points and the model's scores.
 
         A = (C + ρI)⁻¹(mean[(x - x̄)sᵀ] + I), with C the covariance and ρ = ridge · tr(C) / d.

@@ -11,14 +11,15 @@ from stein_ext._util.autograd import with_autograd
 from stein_ext._util.inputs import BackendName, as_number, check_choice, check_generator, check_run_options
 from stein_ext.learned.critics import Critic
 from stein_ext.models import take_sample
+from stein_ext.types import Points, Score
 
 Trace = Literal["exact", "hutchinson"]
 Field = Callable[[Tensor], Tensor]
 
 
 def stein_operator(
-    x: Any,
-    score: Any,
+    x: Points,
+    score: Score,
     critic: Field,
     *,
     trace: Trace = "exact",
@@ -38,8 +39,8 @@ def stein_operator(
 
 
 def lsd(
-    x: Any,
-    score: Any,
+    x: Points,
+    score: Score,
     critic: Field,
     *,
     penalty: float = 0.0,
@@ -50,6 +51,11 @@ def lsd(
     """The learned Stein discrepancy, mean[sᵀf + div f] - penalty · mean |f|², as a differentiable scalar.
 
     Maximise it over the critic with a penalty, and minimise it over the model.
+
+    `penalty` is a number, zero or more.
+
+    >>> lsd([[1.0], [3.0]], torch.neg, lambda x: x).item()
+    -4.0
     """
     if (penalty := as_number(penalty, "penalty")) < 0:
         raise ValueError(f"penalty must not be negative, but is {penalty}")

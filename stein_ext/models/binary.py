@@ -13,6 +13,7 @@ from stein_ext._util.inputs import as_count, as_points, as_positive, as_real_ten
 from stein_ext._util.memory import check_fits
 from stein_ext._util.progress import Progress
 from stein_ext.models.rbm import as_parameter
+from stein_ext.types import Points
 
 _GROUP = 5  # hidden units whose states are summed over at once
 _MOST_EXPONENT, _BLOCK_VALUES = 300, 2**17
@@ -70,7 +71,9 @@ def _coins(logits: Tensor, stream: _random.Stream) -> Tensor:
 
 
 class BernoulliRBM(_BinaryModel):
-    """p(x, h) ∝ exp(xᵀWh + bᵀx + cᵀh), with x and h in {0, 1}. `W` is `(d, hidden)`. A -1 in a row counts as 0.
+    """p(x, h) ∝ exp(xᵀWh + bᵀx + cᵀh), with x and h in {0, 1}. A -1 in a row counts as 0.
+
+    `W` is `(d, hidden)`, `b` is `(d,)` and `c` is `(hidden,)`.
 
     >>> model = BernoulliRBM(torch.ones(3, 2), torch.zeros(3), -torch.ones(2))
     >>> model.log_ratios(model.sample(10, burn_in=20)).shape
@@ -89,13 +92,13 @@ class BernoulliRBM(_BinaryModel):
             raise ValueError(f"W must be (d, hidden), b (d,) and c (hidden,), but their shapes are {shapes}")
         self._keep(given)
 
-    def log_prob(self, x: Any) -> Tensor:
+    def log_prob(self, x: Points) -> Tensor:
         """(n,), up to a constant."""
         bits, dtype = self._bits(x)
         on = bits.double()
         return (on @ self.b.double() - logsigmoid(-(on @ self.W.double() + self.c)).sum(1)).to(dtype)
 
-    def log_ratios(self, x: Any) -> Tensor:
+    def log_ratios(self, x: Points) -> Tensor:
         """(n, d): how much log p changes if each entry is flipped."""
         bits, dtype = self._bits(x)
         return torch.cat([self._log_ratios(part) for part in bits.split(max(1, _BLOCK_VALUES // len(self.W)))]).to(
@@ -167,13 +170,13 @@ class Ising(_BinaryModel):
         coupling = self.coupling.double()
         return (coupling + coupling.T) / 2 - coupling.diagonal().diag()
 
-    def log_prob(self, x: Any) -> Tensor:
+    def log_prob(self, x: Points) -> Tensor:
         """(n,), up to a constant."""
         bits, dtype = self._bits(x)
         spins = 2 * bits.double() - 1
         return ((spins @ self._pairs() / 2 + self.field) * spins).sum(1).to(dtype)
 
-    def log_ratios(self, x: Any) -> Tensor:
+    def log_ratios(self, x: Points) -> Tensor:
         """(n, d): how much log p changes if each entry is flipped."""
         bits, dtype = self._bits(x)
         spins = 2 * bits.double() - 1

@@ -20,6 +20,7 @@ from stein_ext._util.inputs import (
 )
 from stein_ext._util.memory import check_fits
 from stein_ext._util.progress import Progress
+from stein_ext.types import Points
 
 
 class GaussBernRBM(nn.Module):
@@ -74,7 +75,7 @@ class GaussBernRBM(nn.Module):
         B = self.B.detach() + std * _random.normal(self.B.shape, self.B, generator)
         return type(self)(B, self.b.detach(), self.c.detach(), coupling=self.coupling)
 
-    def score(self, x: Any, *, backend: BackendName = "auto") -> Tensor:
+    def score(self, x: Points, *, backend: BackendName = "auto") -> Tensor:
         """∇ log p(x) = b - x + κB tanh(κBᵀx + c), for `x` of `(..., n, d)`, in one fused pass."""
         check_run_options(backend)
         x, B, b, c = self._with_points(x)
@@ -90,7 +91,7 @@ class GaussBernRBM(nn.Module):
             )
         return _ops.rbm_score(*flat, self.coupling, backend).view(*batch, *x.shape[-2:])
 
-    def energy(self, x: Any) -> Tensor:
+    def energy(self, x: Points) -> Tensor:
         """-log p(x) up to a constant: |x|² / 2 - bᵀx - Σ log 2cosh(κBᵀx + c), as `(..., n)`."""
         x, B, b, c = self._with_points(x)
         self._batch_shape(x)
@@ -100,7 +101,7 @@ class GaussBernRBM(nn.Module):
         visible = (points * (points / 2 - b[..., None, :])).sum(-1)
         return (visible - torch.logaddexp(inputs, -inputs).sum(-1)).to(x.dtype)
 
-    def forward(self, x: Any) -> Tensor:
+    def forward(self, x: Points) -> Tensor:
         """The energy."""
         return self.energy(x)
 

@@ -14,6 +14,7 @@ from stein_ext._util.inputs import EVENTS_ADVICE, BackendName, as_companion, as_
 from stein_ext._util.labels import aligned, check_columns
 from stein_ext.models.log_densities import LogDensityScore
 from stein_ext.models.scores import evaluate, in_either_precision, is_model, scores_at
+from stein_ext.types import Points, Score
 
 
 class _OnArrays:
@@ -65,7 +66,7 @@ def log_densities(function: Callable[[Tensor], Tensor], x: Tensor, name: str) ->
     return values if values.ndim == 1 else values.sum(1)
 
 
-def row_values(values: Any, given: Any, chains: "Chains", name: str) -> Tensor:
+def row_values(values: Any, given: Any, chains: "Joined", name: str) -> Tensor:
     """(n, ...), in float64: an array with the rows of `given`, in chains or not, or a function of the points."""
     x, _, lengths = chains
     if callable(values) or hasattr(values, "log_prob"):
@@ -101,7 +102,7 @@ def _checked_like(scores: Tensor, points: Tensor) -> Tensor:
     return scores
 
 
-def flatten_events(x: Any, score: Any, *, event_dims: int | None = None) -> tuple[Tensor, Any]:
+def flatten_events(x: Points, score: Score, *, event_dims: int | None = None) -> tuple[Tensor, Any]:
     """Points that have a shape, such as images, as rows; and their score, in a form that takes and gives such rows.
 
     Pass the pair on to any function. Each point takes up the last `event_dims` dimensions of `x`: by default all
@@ -144,7 +145,7 @@ def take_sample(x: Any, score: Any, backend: BackendName, *, batched: bool = Fal
     return x, scores_at(x, score, backend)
 
 
-class Chains(NamedTuple):
+class Joined(NamedTuple):
     x: Tensor  # (n, d), with the chains end to end
     scores: Tensor
     lengths: list[int]
@@ -178,7 +179,7 @@ def _joined(chains: Sequence[Tensor]) -> tuple[Tensor, list[int]]:
     return torch.cat(list(chains)), [len(chain) for chain in chains]
 
 
-def take_chains(x: Any, score: Any, backend: BackendName, *, finite: bool = False, name: str = "score") -> Chains:
+def take_chains(x: Any, score: Any, backend: BackendName, *, finite: bool = False, name: str = "score") -> Joined:
     """`x` is (n, d), (chains, n, d) or a list of chains. With `finite`, the values are checked, and detached."""
     scored = finite_scores if finite else lambda x, score, backend, _, name: scores_at(x, score, backend, name)
     if is_list_of_chains(x) and not (isinstance(score, Distribution) and len(score.event_shape) > 1):
@@ -200,7 +201,7 @@ def take_chains(x: Any, score: Any, backend: BackendName, *, finite: bool = Fals
             score = scores_at(x, score, backend, name).flatten(0, -2)
         points, lengths = chain_rows(x)
         values = scored(points, score, backend, "x", name)
-    return Chains(points.detach() if finite else points, values, lengths)
+    return Joined(points.detach() if finite else points, values, lengths)
 
 
 def finite_scores(x: Tensor, score: Any, backend: BackendName, title: str = "x", name: str = "score") -> Tensor:

@@ -1,6 +1,6 @@
 """Maps a sample on a bounded support, and its scores, to the whole space, where Stein's identity holds."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -12,11 +12,12 @@ from stein_ext.models.log_densities import gradients
 from stein_ext.models.samples import adapted, flatten_events, is_list_of_chains
 from stein_ext.models.scores import check_distribution, distribution_scores, is_model
 from stein_ext.models.supports import ends_of, innermost, support_of
+from stein_ext.types import Chains, Points, Score
 
 Pair = tuple[Tensor, Tensor]
 
 
-def unconstrain(x: Any, score: Any, support: Any = None, *, backend: BackendName = "auto") -> tuple[Any, Any]:
+def unconstrain(x: Chains, score: Score, support: Any = None, *, backend: BackendName = "auto") -> tuple[Any, Any]:
     """`(z, score_z)`: the points mapped to the whole space, and the model's score there, with the Jacobian's term.
 
     `support` is any torch constraint that `torch.distributions.biject_to` covers, or a list with one for each column.
@@ -33,8 +34,9 @@ def unconstrain(x: Any, score: Any, support: Any = None, *, backend: BackendName
     event_dims = 1 if isinstance(support, list | tuple) else max(1, _checked(support).event_dim)
     event_dims = max(event_dims, len(score.event_shape)) if isinstance(score, Distribution) else event_dims
     if event_dims == 1 and is_list_of_chains(x):
-        scores = [score] * len(x) if is_model(score) else score
-        pairs = [unconstrain(*each, support, backend=backend) for each in zip(x, scores, strict=True)]
+        chains = cast(list[Points], x)
+        per_chain = [score] * len(chains) if is_model(score) else cast(list[Score], score)
+        pairs = [unconstrain(*each, support, backend=backend) for each in zip(chains, per_chain, strict=True)]
         return [z for z, _ in pairs], [values for _, values in pairs]
     points = as_points(x, batched=True)
     if points.ndim <= event_dims:

@@ -14,6 +14,7 @@ from stein_ext.discrepancies import ksd_squared
 from stein_ext.kernels import Kernel, as_kernel
 from stein_ext.models import adapted, scores_at
 from stein_ext.particles._swarm import check_is_model
+from stein_ext.types import Model, Points
 
 
 def loss_and_gradient(x: Tensor, score: Any, kernel: Kernel, backend: BackendName) -> tuple[float, Tensor]:
@@ -43,8 +44,8 @@ def minimise(objective: Callable[[Tensor], tuple[float, Tensor]], x: Tensor, **o
 
 
 def ksd_descent(
-    x0: Any,
-    score: Any,
+    x0: Points,
+    score: Model,
     kernel: Kernel | None = None,
     *,
     steps: int,
@@ -55,6 +56,9 @@ def ksd_descent(
 
     `score` must be differentiable. A `"median"` bandwidth is that of `x0`. The descent stops early
     where rounding allows no further gain.
+
+    >>> ksd_descent(torch.tensor([[-1.0], [1.0]]), lambda x: 1 - x, IMQ(2.0), steps=50).mean().round()
+    tensor(1.)
     """
     check_run_options(backend, progress)
     check_is_model(score)

@@ -15,11 +15,12 @@ from stein_ext.kernels import Kernel
 from stein_ext.models import adapted
 from stein_ext.particles._arrival import Arrival
 from stein_ext.particles._swarm import Swarm, check_is_model
+from stein_ext.types import Model, Points
 
 
 def svgd(
-    x0: Any,
-    score: Any,
+    x0: Points | Mapping[str, Points],
+    score: Model,
     kernel: Kernel | None = None,
     *,
     steps: int,

@@ -22,6 +22,13 @@ def read_array(path: File, name: str | None = None) -> Tensor:
     """The `(n, d)` or `(chains, n, d)` array in a .npy file, or the one called `name` in a .npz file.
 
     `name` may be left out where the archive has one array.
+
+    `path` is a string or a `Path`.
+
+    >>> import numpy as np
+    >>> np.save("draws.npy", np.zeros((100, 3)))
+    >>> read_array("draws.npy").shape
+    torch.Size([100, 3])
     """
     return read_named(path, name, (), True, "pass its name")
 

@@ -11,6 +11,8 @@ File = str | os.PathLike[str]
 
 
 class Draws(NamedTuple):
+    """A sampler's draws and their scores, as `check` takes them."""
+
     x: Any  # a (chains, n, d) tensor, or a list of (n, d) tensors if the chains differ in length
     score: Any
     names: tuple[str, ...] | None  # of the coordinates, where the file has them

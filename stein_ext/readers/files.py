@@ -30,7 +30,12 @@ def read_draws(
     """Chains and their scores, as the command line reads them: each file is NumPy's, CmdStan's, NetCDF or text.
 
     `scores` has a file for each of `paths`, unless those are diagnostic files or .npz archives that hold
-    both. `array` and `scores_array` name the arrays in an archive. The other options are `read_text`'s.
+    both. `array` and `scores_array` name the arrays in an archive. `index` and `**layout` go to `read_text`.
+
+    >>> import numpy as np
+    >>> np.savez("run.npz", x=np.eye(3), score=-np.eye(3))
+    >>> read_draws(["run.npz"]).score.shape
+    torch.Size([1, 3, 3])
     """
     files, score_files = _as_list(paths), _as_list(scores or [])
     if score_files and len(score_files) != len(files):

@@ -20,7 +20,12 @@ _ADVICE = "run CmdStan with `output diagnostic_file=FILE`, and pass that file"
 def read_stan(*paths: File | Iterable[File]) -> Draws:
     """One chain per diagnostic file, after warm-up and on the unconstrained scale, with the scores -g.
 
-    The files may also come in one list.
+    `paths` are strings or `Path`s, and may also come in one list.
+
+    >>> with open("diagnostic.csv", "w") as file:
+    ...     print("lp__,mu,p_mu,g_mu", "-0.125,0.5,1.2,0.5", "-2,-2,0.3,-2", sep="\\n", file=file)
+    >>> read_stan("diagnostic.csv").score.flatten().tolist()
+    [-0.5, 2.0]
     """
     files = [each for path in paths for each in ([path] if isinstance(path, str | os.PathLike) else path)]
     return join(files, [stan_draws(read_table(path)) for path in files])

@@ -53,10 +53,16 @@ def read_text(
     header: bool | None = None,
     index: bool | None = None,
 ) -> Tensor:
-    """The `(n, d)` float64 coordinates in a delimited text file, without its titles, header and row names.
+    """The `(n, d)` float64 coordinates in the text file at `path`, without its titles, header and row names.
 
-    The options are for files that are ambiguous without them. `index` says whether the first column
-    names the rows.
+    The options are for files that are ambiguous without them. `delimiter` is the character between cells, and `decimal`
+    is `"."` or `","`. `header` says whether the first row names the columns, and `index` whether the first column names
+    the rows.
+
+    >>> with open("draws.csv", "w") as file:
+    ...     print("a;b", "0,5;-1,25", sep="\\n", file=file)
+    >>> read_text("draws.csv").tolist()
+    [[0.5, -1.25]]
     """
     return coordinates(read_table(path, delimiter, decimal, header), index).values
 

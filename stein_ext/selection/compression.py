@@ -1,6 +1,6 @@
 """A few weighted rows that stand for the model."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from stein_ext.kernels.default import kernel_for
 from stein_ext.models import take_chains
 from stein_ext.selection import _weighted
 from stein_ext.selection._swaps import Objective, halved
+from stein_ext.types import Chains, Score
 
 WeightsName = Literal["equal", "simplex", "signed"]
 _MOST_PASSES, _MOST_HALVINGS, _MOST_HALVED_ROWS = 10, 7, 8192
@@ -29,8 +30,8 @@ class Compression(NamedTuple):
 
 
 def compress(
-    x: Any,
-    score: Any,
+    x: Chains,
+    score: Score,
     m: int,
     kernel: Kernel | None = None,
     *,

@@ -15,11 +15,12 @@ from stein_ext.kernels.default import ScalingWarning, kernel_for
 from stein_ext.models import adapted, is_model, scores_at, take_chains
 from stein_ext.models.samples import log_densities, row_values
 from stein_ext.selection._swaps import Objective
+from stein_ext.types import Chains, Score
 
 
 def thin(
-    x: Any,
-    score: Any,
+    x: Chains,
+    score: Score,
     m: int,
     kernel: Kernel | None = None,
     *,

@@ -1,7 +1,5 @@
 """Weighting the points of a sample so that they represent the model better."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -13,13 +11,14 @@ from stein_ext.kernels import Kernel
 from stein_ext.kernels.default import kernel_for
 from stein_ext.models import take_chains
 from stein_ext.selection import _simplex
+from stein_ext.types import Chains, Score
 
 _LANDMARKS = 256
 
 
 def stein_weights(
-    x: Any,
-    score: Any,
+    x: Chains,
+    score: Score,
     kernel: Kernel | None = None,
     *,
     tolerance: float | None = None,
@@ -27,14 +26,16 @@ def stein_weights(
     backend: BackendName = "auto",
     progress: bool | None = None,
 ) -> Tensor:
-    """The `(n,)` weights on the simplex that minimise the KSD, at one float64 `stein_matvec` a step.
+    """The `(n,)` non-negative weights, adding up to 1, that give the sample the least KSD.
 
-    The error allowed in wᵀUw is `tolerance` times the larger of itself and 1 / Σ(1 / uᵢᵢ), which is about the
-    squared KSD of n independent draws from the model. It stops once the duality gap is within that, or 30 steps
-    have gained under a twentieth of it, and warns if `max_steps` do not get there. The default is 0.01; up to
-    1,000 points, the steps then go on towards 1e-8.
+    Each step costs one float64 `stein_matvec`. `tolerance=0.01`, the default, stops when the squared KSD is within
+    about 1% of the least possible, or within 1% of what n independent draws from the model would have, whichever comes
+    first. Up to 1,000 points, the default goes on towards 1e-8. It warns if `max_steps` are too few.
 
-    The default kernel is `IMQ()`, which is whitened if the sample is badly scaled. Chains are put end to end.
+    Chains are put end to end.
+
+    >>> stein_weights([-1.0, 1.0, 9.0], torch.neg, IMQ(1.0)).round(decimals=1)
+    tensor([0.5000, 0.5000, 0.0000], dtype=torch.float64)
     """
     check_run_options(backend, progress)
     max_steps, (given, scores, _) = as_count(max_steps, "max_steps"), take_chains(x, score, backend)

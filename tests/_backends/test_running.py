@@ -28,6 +28,7 @@ def python(program, **environment):
 
 @pytest.mark.large
 @pytest.mark.native
+@pytest.mark.filterwarnings("ignore::stein_ext.AutocorrelationWarning")  # a burn-in is dependence
 def test_the_same_bits_at_any_thread_count(target, threads, monkeypatch):
     monkeypatch.setattr(launcher, "_CPU_THREAD_WORK", 2e7)
     x, s = oracle.sample(1700, 9, torch.float32)

@@ -9,6 +9,7 @@ import numpy as np
 from stein_ext.models import is_model, scores_at
 from stein_ext.readers.draws import Draws, File
 from stein_ext.readers.samplers._variables import Variable, as_draws, refuse_discrete
+from stein_ext.types import Score
 
 _ADVICE = (
     "Pass the run and its model to from_pymc, or the MCMC object to from_numpyro or from_pyro; or sample with nutpie, "
@@ -37,11 +38,16 @@ def labels_of(array: Any) -> list[list[Any]]:
     return [array[dimension].values.tolist() for dimension in by_chain(array).dims[2:]]
 
 
-def from_arviz(data: Any, score: Any = None) -> Draws:
-    """The draws in an `InferenceData`, a `DataTree`, or a NetCDF file of either.
+def from_arviz(data: Any, score: Score | None = None) -> Draws:
+    """The draws in `data`: an `InferenceData`, a `DataTree`, or a NetCDF file of either.
 
     It takes the unconstrained draws and gradients that nutpie stores on request. Other data hold no gradients, and
     need `score`: the model's, for the posterior's variables side by side, which must then be unconstrained.
+
+    >>> import xarray
+    >>> posterior = xarray.Dataset({"mu": (("chain", "draw"), torch.randn(4, 100).numpy())})
+    >>> from_arviz(xarray.DataTree.from_dict({"posterior": posterior}), torch.neg).names
+    ('mu',)
     """
     if isinstance(data, str | os.PathLike):
         with _opened(data) as tree:

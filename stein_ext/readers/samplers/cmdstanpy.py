@@ -9,9 +9,16 @@ from stein_ext.readers.stan import read_stan
 
 
 def from_cmdstanpy(fit: Any) -> Draws:
-    """The draws of `model.sample(..., save_diagnostics=True)`, whose diagnostic files hold the gradients.
+    """The draws of `fit = model.sample(..., save_diagnostics=True)`, whose diagnostic files hold the gradients.
 
     Stan names an unconstrained parameter as it does the constrained one, so here the name gains its scale.
+
+    >>> import cmdstanpy
+    >>> with open("scale.stan", "w") as file:
+    ...     print("parameters { real<lower=0> sigma; } model { sigma ~ exponential(1); }", file=file)
+    >>> fit = cmdstanpy.CmdStanModel(stan_file="scale.stan").sample(save_diagnostics=True, show_progress=False)
+    >>> from_cmdstanpy(fit).names
+    ('log sigma',)
     """
     if type(fit).__name__ != "CmdStanMCMC":
         raise TypeError(f"fit must be what CmdStanModel.sample returned, not a {type(fit).__name__}")

@@ -7,12 +7,21 @@ import numpy as np
 from stein_ext._util.inputs import as_count, as_real_tensor
 from stein_ext.models import is_model, scores_at
 from stein_ext.readers.draws import Draws
+from stein_ext.types import Model
 
 
-def from_emcee(sampler: Any, score: Any, *, discard: int | None = None, thin: int = 1) -> Draws:
+def from_emcee(sampler: Any, score: Model, *, discard: int | None = None, thin: int = 1) -> Draws:
     """Each walker as a chain. emcee knows no gradients, so `score` is the model, as for any other function here.
 
     It also has no warm-up of its own. The first `discard` steps are dropped: by default, the first half.
+
+    `sampler` is an `EnsembleSampler` that has run. Of the other steps, one in every `thin` is kept.
+
+    >>> import emcee
+    >>> sampler = emcee.EnsembleSampler(8, 2, lambda x: -x @ x / 2)
+    >>> state = sampler.run_mcmc(torch.randn(8, 2).numpy(), 100)
+    >>> from_emcee(sampler, torch.neg).x.shape
+    torch.Size([8, 50, 2])
     """
     if not hasattr(sampler, "get_chain"):
         raise TypeError(f"sampler must be emcee's EnsembleSampler, or its backend, not a {type(sampler).__name__}")

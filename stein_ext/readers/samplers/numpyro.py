@@ -12,7 +12,16 @@ _DRAWS_AT_ONCE = 64  # each holds the model's whole data
 
 
 def from_numpyro(mcmc: Any) -> Draws:
-    """The draws of a finished `MCMC`, mapped back to the unconstrained scale, where its model gives the gradients."""
+    """The draws of `mcmc`, a finished `MCMC`, on the unconstrained scale, where its model gives the gradients.
+
+    >>> import jax, numpyro
+    >>> from numpyro.infer import MCMC, NUTS
+    >>> model = lambda: numpyro.sample("sigma", numpyro.distributions.Exponential(1.0))
+    >>> mcmc = MCMC(NUTS(model), num_warmup=20, num_samples=20, progress_bar=False)
+    >>> mcmc.run(jax.random.key(0))
+    >>> from_numpyro(mcmc).names
+    ('log sigma',)
+    """
     import jax
     from numpyro import handlers, infer
     from numpyro.infer import util

@@ -13,10 +13,17 @@ _FIT_DRAWS = 4000
 
 
 def from_pymc(trace: Any, model: Any = None) -> Draws:
-    """The draws of `pm.sample`, with any NUTS sampler, or of the approximation from `pm.fit`.
+    """The draws in `trace`: the result of `pm.sample`, with any NUTS sampler, or the approximation from `pm.fit`.
 
     The draws are mapped back to the unconstrained scale, where `model` gives the gradients. It defaults to the
     approximation's own, or to that of the enclosing `with` block.
+
+    >>> import pymc as pm
+    >>> with pm.Model() as model:
+    ...     sigma = pm.Exponential("sigma", 1.0)
+    ...     trace = pm.sample(200, chains=1, progressbar=False)
+    >>> from_pymc(trace, model).names
+    ('log sigma',)
     """
     import pymc
     import pytensor

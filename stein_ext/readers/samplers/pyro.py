@@ -12,7 +12,16 @@ from stein_ext.readers.samplers._variables import Variable, as_draws, refuse_dis
 
 
 def from_pyro(mcmc: Any) -> Draws:
-    """The draws of a finished `MCMC`, mapped back to the unconstrained scale, where its model gives the gradients."""
+    """The draws of `mcmc`, a finished `MCMC`, on the unconstrained scale, where its model gives the gradients.
+
+    >>> import pyro
+    >>> from pyro.infer import MCMC, NUTS
+    >>> model = lambda: pyro.sample("sigma", pyro.distributions.Exponential(1.0))
+    >>> mcmc = MCMC(NUTS(model), num_samples=20, disable_progbar=True)
+    >>> mcmc.run()
+    >>> from_pyro(mcmc).names
+    ('log sigma',)
+    """
     import pyro
     from pyro.infer.mcmc.util import initialize_model
 

@@ -1,0 +1,49 @@
+"""The arguments that many functions share are described once, here, and added to each one's docstring."""
+
+import inspect
+import textwrap
+from collections.abc import Iterable
+from typing import Any, get_args
+
+from stein_ext.types import Chains
+
+_POINTS = "`(n, d)` points, or `(n,)` for d = 1: a tensor, a NumPy or JAX array, a data frame or a list."
+_CHAINS = f"{_POINTS} Chains are `(chains, n, d)`, or a list of arrays of any lengths."
+_SHARED = {
+    "score": "∇ log p: an array like the points, a function of `(n, d)` points, an object with `.score` or "
+    "`.log_prob`, or a `torch.distributions.Distribution`.",
+    "kernel": "Any `Kernel`, or `None` for the default: `IMQ()`, which tests and selections whiten if the sample is "
+    "badly scaled.",
+    "y": "`(m, d)` points for the columns. The default is `x`.",
+    "score_y": "The score at `y`, in any form of `score`. The default is `score`, if that is a model.",
+    "critic": "A function or module from `(n, d)` to `(n, d)` that treats each row alone.",
+    "trace": '`"exact"` takes a divergence in d backward passes, and `"hutchinson"` estimates it in one.',
+    "alpha": "The level, between 0 and 1: how often a right sample may be rejected.",
+    "n_resamples": "How many draws to take from the null distribution. The default rises if `alpha` needs more.",
+    "bootstrap": 'How to resample. `"markov"` is for chains; the others need independent rows.',
+    "flip_probability": "How often the Markov bootstrap's sign changes from one row to the next. The default follows "
+    "from the chains' autocorrelation.",
+    "generator": "A `torch.Generator` for all that is random, or `None` for the global one.",
+    "group": "A `torch.distributed` process group, or `None` for the default one.",
+    "backend": '`"native"` for the compiled kernels, `"torch"` for plain PyTorch, or `"auto"` for the first that runs.',
+    "progress": "`True` or `False` shows or hides a bar. `None` shows one on a terminal, after a second.",
+    "check_finite": "`False` skips the look at the values, so a NaN going in gives a NaN, and a GPU is not waited for.",
+    "ax": "The matplotlib axes to draw on, which are returned. The default is a new figure's.",
+}
+
+
+def describe_shared(functions: Iterable[Any]) -> None:
+    for function in filter(inspect.isfunction, functions):
+        if function.__doc__ is None:  # under python -OO
+            continue
+        parameters = inspect.signature(function).parameters
+        takes_chains = "x" in parameters and get_args(parameters["x"].annotation) == get_args(Chains)
+        known = {"x": _CHAINS if takes_chains else _POINTS, **_SHARED}
+        prose, prompt, example = inspect.cleandoc(function.__doc__).partition(">>>")
+        lines = [
+            textwrap.fill(f"- `{name}`: {known[name]}", 116, subsequent_indent="  ")
+            for name in parameters
+            if name in known and f"- `{name}`" not in prose
+        ]
+        joint = "\n" if "\n- `" in prose else "\n\n"
+        function.__doc__ = (prose.rstrip() + joint * bool(lines) + "\n".join(lines) + "\n\n" + prompt + example).strip()
