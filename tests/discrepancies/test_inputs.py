@@ -140,7 +140,7 @@ ERRORS = {
     "the test needs at least 2 points": lambda: se.ksd_test(X[:1], X[:1]),
     "median bandwidth needs at least 2 points": lambda: se.ksd(X[:1], X[:1]),
     "lower max_points": lambda: se.median_bandwidth(torch.randn(10**6), max_points=10**6),
-    "1000000 × 1000000 needs 4,000.0 GB.*stein_matvec": lambda: se.stein_gram(torch.randn(10**6), torch.neg),
+    "1000000 × 1000000 needs 4,000.00 GB.*stein_matvec": lambda: se.stein_gram(torch.randn(10**6), torch.neg),
 }
 
 
