@@ -186,7 +186,7 @@ def test_an_op_without_a_derivative_still_compiles():
 
 def test_an_unknown_profile_raises_in_both_languages():
     x = torch.randn(1, 5, 2)
-    with pytest.raises(ValueError, match="profile must be one of 'rbf', 'imq', 'matern52', not 'cubic'"):
+    with pytest.raises(ValueError, match=r"profile must be one of 'rbf', 'imq', .*, not 'cubic'"):
         OPS.discrepancy(x, x, None, torch.ones(1), None, "cubic", 1.0, -0.5, "u")
     module, _ = loader.native_module()
     points = module.Points(n=1, x=0, score=0, diagonal=0)
