@@ -11,12 +11,13 @@ theme:
   palette:
     - { media: "(prefers-color-scheme: light)", scheme: default }
     - { media: "(prefers-color-scheme: dark)", scheme: slate }
+extra_css: [site.css]
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
   - toc: { permalink: true }
 nav:
-  - index.md
+  - Start here: index.md
   - install.md
   - Walk-throughs: [guides/sampler.md, guides/model.md, guides/building.md]
   - Understanding: [reading.md, theory.md, papers.md]
