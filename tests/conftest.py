@@ -17,6 +17,7 @@ settings.load_profile("seeded")
 
 CPU_TARGETS = ["torch", "portable", "avx2", "avx512"]
 GPU_TARGETS = ["cuda", "cuda-torch"]
+WIDEST = se.info().instruction_set
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,12 @@ class Target:
         return value.to(self.device) if isinstance(value, torch.Tensor | torch.nn.Module) else value
 
 
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="add the long sweeps and simulations")
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "exhaustive: run only with --exhaustive")
     config.addinivalue_line("markers", "large: too much work for the emulator")
     config.addinivalue_line("markers", "native: about the compiled kernels alone")
     config.addinivalue_line("markers", "emulated: about the emulator alone")
@@ -49,8 +55,13 @@ def pytest_configure(config):
 
 
 def pytest_generate_tests(metafunc):
-    def parameters(names):
-        return [pytest.param(name, marks=[pytest.mark.gpu] if "cuda" in name else []) for name in names]
+    def parameters(names, repeats=()):
+        return [
+            pytest.param(
+                name, marks=pytest.mark.gpu if "cuda" in name else pytest.mark.exhaustive if name in repeats else ()
+            )
+            for name in names
+        ]
 
     chosen = any(mark.args[0] == "target" for mark in metafunc.definition.iter_markers("parametrize"))
     if "target" in metafunc.fixturenames and not chosen:
@@ -61,9 +72,18 @@ def pytest_generate_tests(metafunc):
             names = [name for name in names if "torch" not in name]
         if metafunc.definition.get_closest_marker("emulated"):
             names = ["emulator"]
-        metafunc.parametrize("target", parameters(names), indirect=True)
+        # Outside the ops' own tests, the other instruction sets and the emulator repeat what those have shown.
+        is_of_ops = metafunc.definition.path.parent.name in ("_ops", "_backends")
+        repeats = [] if is_of_ops else [*(name for name in CPU_TARGETS[1:] if name != WIDEST), "emulator"]
+        metafunc.parametrize("target", parameters(names, repeats), indirect=True)
     if "device" in metafunc.fixturenames:
         metafunc.parametrize("device", parameters(["cpu", "cuda"]))
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("exhaustive"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
 
 
 def pytest_runtest_setup(item):

@@ -44,6 +44,7 @@ def test_the_sampler_walk_through(walk_through):
     assert (estimate.standard_error < estimate.plain_standard_error / 3).all()
 
 
+@pytest.mark.exhaustive
 def test_the_model_walk_through(walk_through):
     names = walk_through("model.md")
     assert names["before"].reject
@@ -63,6 +64,7 @@ def test_docs(name, capsys):
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+@pytest.mark.exhaustive
 def test_examples(path, capsys):
     runpy.run_path(str(path), run_name="__main__")
     output = capsys.readouterr().out

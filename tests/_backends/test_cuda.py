@@ -34,6 +34,7 @@ emulated = pytest.mark.emulated
 @pytest.mark.parametrize("shared_kb", ["64", "99", "227"])
 @pytest.mark.parametrize("d", [3, 37])
 @every_layout
+@pytest.mark.exhaustive
 def test_either_thread_order_and_any_shared_memory(target, monkeypatch, dtype, order, shared_kb, d, name, metric):
     monkeypatch.setattr(compact.GpuCompact, "_MOST_PAIRS", 0)
     monkeypatch.setenv("EMULATOR_REVERSED", order)
@@ -69,6 +70,7 @@ def worst_hardware(request, monkeypatch):
 @emulated
 @pytest.mark.parametrize("d", [1, 10, 26, 64])
 @every_kernel
+@pytest.mark.exhaustive
 def test_copies_near_the_trust_threshold_keep_a_margin_of_two(target, worst_hardware, name, d):
     """Copies share one rounding error, and coordinates of one size share the truncation's too."""
     kernel, norms = oracle.KERNELS[name](1.0), torch.logspace(-0.5, 1, 12)
@@ -105,6 +107,7 @@ MUTATIONS = {
 
 
 @pytest.mark.parametrize("mutation", MUTATIONS)
+@pytest.mark.exhaustive
 def test_a_broken_kernel_is_caught(emulate, mutation):
     emulate()
     kernel, *change = MUTATIONS[mutation]

@@ -84,6 +84,7 @@ def test_calls_from_several_python_threads(device):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.exhaustive
 def test_forked_workers_and_the_thread_limit():
     program = """
 import os, torch, stein_ext as se

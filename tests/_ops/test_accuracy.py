@@ -113,6 +113,7 @@ def test_one_point(target, dtype):
 
 @pytest.mark.large
 @pytest.mark.parametrize("n", [46_342, 65_537])
+@pytest.mark.exhaustive
 def test_pair_counts_past_32_bits(target, n):
     if target.name == "torch" and n > 50_000:
         pytest.skip("the smaller size covers the twin, which has no 32-bit index")
@@ -131,6 +132,7 @@ def test_signal_in_the_last_of_1025_columns(target, dtype, name):
 
 @pytest.mark.large
 @pytest.mark.parametrize("name", ["rbf", "imq"])
+@pytest.mark.exhaustive
 def test_long_dot_products_of_one_sign(target, name):
     """Truncating additions, as tensor cores do, would add up to a bias here."""
     x, s = torch.randn(40, 8000), torch.rand(40, 8000) + 1

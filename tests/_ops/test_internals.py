@@ -41,6 +41,7 @@ except NotImplementedError as error:
         ("torch", "DispatchKeySet"),
     ],
 )
+@pytest.mark.exhaustive
 def test_values_and_ordinary_autograd_survive(module, name):
     program = PROGRAM.format(module=module, name=name)
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)

@@ -83,6 +83,7 @@ def test_quadratic_forms(target, dtype, kind, name, metric):
 @pytest.mark.large
 @pytest.mark.parametrize("kind", ["signs", "counts"])
 @pytest.mark.parametrize(("n", "draws"), [(2200, 40), (70, 4200)])
+@pytest.mark.exhaustive
 def test_long_quadratic_forms(target, kind, n, draws):
     assert_forms(target, kind, se.IMQ(1.0), *oracle.sample(n, 1, torch.float32), draws)
 

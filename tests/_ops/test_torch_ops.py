@@ -167,6 +167,7 @@ def test_transforms(device, name):
 
 
 @pytest.mark.filterwarnings("ignore:Skipping serialization")  # torch 2.6, about its own settings
+@pytest.mark.exhaustive
 def test_inductor_keeps_the_checks_and_the_models_gradient():
     model, x = se.GaussBernRBM.random(3, 2), torch.randn(50, 3)
     compiled = torch.compile(lambda x: se.ksd(x, model), fullgraph=True)

@@ -51,6 +51,7 @@ def seeded():
     ],
     ids=["independent", "wide", "skewed", "badly scaled", "antithetic", "oscillating", "interleaved"],
 )
+@pytest.mark.exhaustive
 def test_the_level(draw):
     reports = [se.check(*draw(), alpha=0.1) for _ in range(150)]
     assert sum(report.verdict == "fail" for report in reports) <= binom.ppf(0.999, 150, 0.1)

@@ -69,6 +69,7 @@ def the_same(results):
 
 
 @pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.exhaustive
 def test_discrepancies(on_ranks, split, dtype):
     (x, s), sizes, weights = oracle.sample(N, 2, dtype), SPLITS[split], torch.rand(N) ** 4
     kernel = se.IMQ(preconditioner=[1.0, 3.0])

@@ -88,6 +88,7 @@ def test_level_and_power(entry):
     assert all(test(x, 1 - x).reject for x in torch.randn(3, 400, 2))
 
 
+@pytest.mark.exhaustive
 def test_fssd_level_at_its_defaults():
     skewed = torch.empty(100, 300, 2).exponential_().log()
     null = torch.tensor([se.fssd_test(x, 1 - x.exp()).pvalue for x in skewed])
@@ -96,6 +97,7 @@ def test_fssd_level_at_its_defaults():
 
 
 @pytest.mark.parametrize("name", ["ksd", "aggregated", "nystrom", "incomplete", "fssd", "lsd"])
+@pytest.mark.exhaustive
 def test_power_where_the_first_two_moments_are_right(name):
     samples = torch.distributions.Laplace(0.0, 0.5**0.5).sample((10, 3000, 3))
     assert sum(SCORE_TESTS[name].run(x, -x).reject for x in samples) >= 8

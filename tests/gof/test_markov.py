@@ -175,6 +175,7 @@ def test_bad_options(options, message):
 
 
 @pytest.mark.parametrize("test", [se.aggregated_ksd_test, se.nystrom_ksd_test])
+@pytest.mark.exhaustive
 def test_the_other_tests_on_chains(test):
     def results(shift, trials):
         return [test(x, shift - x, bootstrap="markov", n_resamples=99) for x in oracle.ar1(300, 3, 0.8, (trials, 3))]

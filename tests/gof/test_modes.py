@@ -29,6 +29,7 @@ def test_a_missing_mode_is_found_and_weighed_in_mixed_units(device):
 
 
 @pytest.mark.parametrize("light", [0.5, 0.004])
+@pytest.mark.exhaustive
 def test_the_level_with_poor_given_modes(light):
     model = mixture([1 - light, light])
     null = [

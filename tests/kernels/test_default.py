@@ -51,6 +51,7 @@ def test_correlation_alone_is_bad_scaling():
 @pytest.mark.parametrize(
     ("draw", "n", "d"), [(normal, 200, 4), (normal, 60, 55), (student, 200, 4), (with_a_constant, 200, 3)]
 )
+@pytest.mark.exhaustive
 def test_the_level(draw, n, d):
     pvalues = torch.tensor([se.ksd_test(*draw(n, d), n_resamples=99).pvalue for _ in range(300)])
     assert (pvalues <= 0.1).sum() <= binom.ppf(0.999, 300, 0.1)

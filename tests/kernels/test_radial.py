@@ -1,5 +1,6 @@
 """A user's profile, and the memory of the kernels that run on torch operations."""
 
+import os
 import subprocess
 import sys
 
@@ -135,6 +136,7 @@ def test_what_it_cannot_do_is_refused_by_name():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.exhaustive
 def test_no_kernel_holds_the_matrix():
     program = """
 import re, torch, stein_ext as se
@@ -143,8 +145,10 @@ def use(x):
     for kernel in se.Radial(lambda r: (1 + r) ** -0.5), se.Linear(), se.Tilted(se.Whitened(), lambda x: x[:, 0].exp()):
         (se.ksd(x, -x, kernel) + se.stein_matvec(x, -x, x, kernel).sum() + se.witness(x, -x, kernel).sum()).backward()
 use(torch.randn(3000, 3, requires_grad=True)); before = peak()  # which fills the allocator's pools
-use(torch.randn(7000, 3, requires_grad=True)); print(peak() - before)"""
-    assert int(subprocess.check_output([sys.executable, "-c", program])) < 7000**2 * 4 / 2
+use(torch.randn(5000, 3, requires_grad=True)); print(peak() - before)"""
+    # Large blocks then go straight back to the system, so the peak counts live memory and not the heap's holes.
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": str(2**17)}
+    assert int(subprocess.check_output([sys.executable, "-c", program], env=environment)) < 5000**2 * 4 / 2
 
 
 @pytest.mark.parametrize("profile", [lambda r: 1 / torch.exp(r / 2), lambda r: torch.exp(-r) ** 0.5])

@@ -83,6 +83,7 @@ def test_the_affine_critic_is_the_stated_ridge_estimate():
 
 
 @pytest.mark.parametrize("options", [{"steps": 20}, {"critic": "affine"}], ids=str)
+@pytest.mark.exhaustive
 def test_level(options):
     low, high = binom.interval(0.999, 200, 0.1)
     assert (

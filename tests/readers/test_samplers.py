@@ -170,6 +170,7 @@ def test_numpyro_with_a_potential_or_a_discrete_site():
         se.from_numpyro(mcmc)
 
 
+@pytest.mark.exhaustive
 def test_pyro():
     if not hasattr(torch.jit, "script"):
         pytest.skip("Pyro needs torch.jit.script, which this torch no longer has")

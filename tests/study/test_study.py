@@ -26,6 +26,7 @@ def test_the_plan_is_the_posters_36_configurations():
     assert sum(batch.trials for batch in poster) == 12 * 25
 
 
+@pytest.mark.exhaustive
 def test_an_interrupted_run_resumes_to_the_same_files(small_plan, tmp_path, monkeypatch, capsys, threads):
     whole, broken = (["reproduce", "--out", str(tmp_path / name)] for name in ("whole", "broken"))
     threads(2)
@@ -76,6 +77,7 @@ def test_rates_and_their_intervals():
     assert (row.trials, row.rejections, row.rate, row.low, row.high) == (10, 2, 0.2, 0.0567, 0.5098)
 
 
+@pytest.mark.exhaustive
 def test_a_killed_worker_is_an_error_and_the_next_run_resumes(small_plan, tmp_path, capsys, threads):
     def kill_a_worker():
         while not (workers := multiprocessing.active_children()):
