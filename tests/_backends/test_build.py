@@ -54,9 +54,7 @@ def test_a_failed_build_gives_the_compilers_reason(tmp_path):
     assert not list(site.glob("_stein_ext_native*"))
 
     (site / "_stein_ext_native.py").write_text("raise ImportError")  # hides the build that these tests run on
-    program = (
-        "import stein_ext as se, stein_ext.cli; se.cli.main(['info']); print(se.ksd([0.0], [0.0], se.RBF(0.5)))"
-    )
+    program = "import stein_ext as se, stein_ext.cli; se.cli.main(['info']); print(se.ksd([0.0], [0.0], se.RBF(0.5)))"
     done = subprocess.run([sys.executable, "-c", program], cwd=site, capture_output=True, text=True, check=True)
     assert "absent_header" in done.stdout
     assert "tensor(2." in done.stdout
