@@ -19,7 +19,7 @@ struct Scaling {
   double exact, rest;
 
   STEIN_INLINE explicit Scaling(double length) {
-    int exponent;
+    int exponent = 0;
     rest = 1 / frexp(length, &exponent);
     exact = ldexp(1.0, -exponent);
   }
