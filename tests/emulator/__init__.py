@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pybind11
 import torch
+from filelock import FileLock
 
 from stein_ext._backends.native import Native
 
@@ -46,11 +47,12 @@ def _build(name, mutated_sources=None):
         lines += [f"build {objects[-1]}: compile", f"  root = {shlex.quote(str(root))}"]
         lines += [f"  source = {shlex.quote(str(path))}"]
     lines += [f"build {name}.so: link {' '.join(objects)}", ""]
-    (FOLDER / f"{name}.ninja").write_text("\n".join(lines))
     # A preloaded sanitizer is meant for the tests, not for the compiler.
     environment = {key: value for key, value in os.environ.items() if key != "LD_PRELOAD"}
     command = [sys.executable, "-m", "ninja", "-C", FOLDER, "-f", f"{name}.ninja", "-j", str(os.cpu_count())]
-    done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
+    with FileLock(FOLDER / "lock"):  # several runs of the tests may share the folder
+        (FOLDER / f"{name}.ninja").write_text("\n".join(lines))
+        done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     spec = importlib.util.spec_from_file_location(f"{name}._stein_ext_native", FOLDER / f"{name}.so")
     module = importlib.util.module_from_spec(spec)
