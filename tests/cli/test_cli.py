@@ -11,6 +11,7 @@ from cases import DATA
 import stein_ext as se
 from stein_ext import cli
 from stein_ext.cli.analyses import TESTS
+from stein_ext.gof import SCORE_TESTS
 
 STAN = DATA / "stan"
 X = np.random.default_rng(0).normal(size=(200, 2))
@@ -40,7 +41,7 @@ def test_ksd(run, device):
 @pytest.mark.parametrize("method", TESTS)
 def test_tests(run, method):
     got = run("test x.csv --scores score.npy --seed 3 --method", method)
-    options = {} if method == "linear" else {"generator": torch.Generator().manual_seed(3)}
+    options = SCORE_TESTS[method].options(generator=torch.Generator().manual_seed(3))
     expected = TESTS[method](X, 1 - X, **options)
     assert (got["statistic"], got["pvalue"], got["reject"]) == (expected.statistic, expected.pvalue, expected.reject)
 
