@@ -19,8 +19,8 @@ class BuiltInEngine:
     def __init__(self, kernel: BuiltIn, rows: Points, reference: Reference, progress: bool | None) -> None:
         self.kernel, self._options = kernel._arguments(reference), (reference.backend, progress)
         self._dtype, self._check_finite = rows[0].dtype, reference.check_finite
-        if self._dtype != reference.precision and self._rounding_is_harmless(rows[0]):
-            self._dtype = reference.precision
+        if self._dtype != reference.precision() and self._rounding_is_harmless(rows[0]):
+            self._dtype = reference.precision()
         self.rows = self._cast(rows[0]), self._cast(rows[1])
 
     def discrepancy(self, weights: Tensor | None, statistic: str) -> Tensor:

@@ -159,7 +159,7 @@ class Pairs:
     def paired(self, columns: tuple[Tensor, Tensor]) -> Tensor:
         """u(xᵢ, yᵢ), in float64."""
         return self._wide(
-            _times(part.engine.paired(others.points), part.rows.factor, others.factor, part.gain)
+            _times(part.engine.paired(others.points()), part.rows.factor, others.factor, part.gain)
             for part, others, _ in self._against(columns)
         )[0]
 
@@ -171,7 +171,7 @@ class Pairs:
 
         def field(part: Part, places: View) -> Tensor:
             values = _times(part.engine.witness(places.x, part.rows.factor), _each(places.factor, 1), part.gain)
-            for frame in part.frames:
+            for frame in part.frames():
                 values = frame.moves(values)
             return values
 
@@ -182,7 +182,7 @@ class Pairs:
 
         def terms(part: Part, places: View) -> Tensor:
             values = part.engine.witness_terms(places.x)
-            for frame in part.frames:
+            for frame in part.frames():
                 values = frame.filled(values)
             return _times(values, _each(part.rows.factor, 1, 4), _each(places.factor, 2, 4), part.gain)
 
@@ -190,7 +190,7 @@ class Pairs:
 
     def moves(self, steps: Tensor) -> Tensor:
         """(m, d) displacements of x, from steps in standard deviations: of the whitened points, if there are such."""
-        if frames := self._parts[0].frames:
+        if frames := self._parts[0].frames():
             return frames[-1].moves(frames[-1].within(steps)[None])[0]
         return steps * self.x.std(0)
 
@@ -223,7 +223,7 @@ class Pairs:
             if len(self._parts) > 1 or not (isinstance(gain, float) and gain == 1):
                 factor = _times(factor, torch.ones_like(rows.x[..., 0], dtype=torch.float64) * gain**0.5)
             # Thinning works in float64, so it takes whitened points before they are rounded.
-            x, scores = rows.points
+            x, scores = rows.points()
             terms.append((x, scores.to(x.dtype), engine.kernel, factor))
         return terms
 
@@ -232,7 +232,7 @@ class Pairs:
             return self.diagonal()[None]
         columns = []
         for engine, rows, gain, *_ in self._parts:
-            x, scores = (rows_of(values, chosen) for values in rows.points)
+            x, scores = (rows_of(values, chosen) for values in rows.points())
             factor = None if rows.factor is None else rows_of(rows.factor, chosen)
             columns.append(_times(engine.paired((x, scores)), rows.factor, factor, gain))
         return self._sum(columns)
@@ -244,7 +244,7 @@ class Pairs:
         y, scores = columns[0][None].to(self.x.dtype), columns[1][None].to(self.x.dtype)
         self._refuse_non_finite(y=y, score_y=scores)
         views = [part.view(y, scores) for part in self._parts]
-        return [(part, view, view.points) for part, view in zip(self._parts, views, strict=True)]
+        return [(part, view, view.points()) for part, view in zip(self._parts, views, strict=True)]
 
     def _at(self, at: Tensor | None) -> list[tuple[Part, View]]:
         if at is None:

@@ -27,8 +27,7 @@ class View(NamedTuple):
     factor: Tensor | None = None  # (batch, n), float64
     tilt: Tensor | None = None  # ∇ log factor
 
-    @property
-    def points(self) -> Points:
+    def points(self) -> Points:  # no property: torch 2.6 cannot compile one of a named tuple
         assert self.score is not None
         return self.x, self.score if self.tilt is None else self.score + self.tilt
 
@@ -62,7 +61,6 @@ class Part(NamedTuple):
             view = _stepped(view, step, self.dtype)
         return view
 
-    @property
     def frames(self) -> list[Frame]:
         """The innermost first."""
         return [step for step in self.steps[::-1] if isinstance(step, Frame)]
@@ -80,7 +78,7 @@ def parts_of(
     for kind, engine in _ENGINES:
         if isinstance(kernel, kind):
             engine_for = partial(engine, kernel, reference=reference, progress=progress)
-            return [Part(engine_for(rows.points), rows, gain, steps, reference.dtype, engine_for)]
+            return [Part(engine_for(rows.points()), rows, gain, steps, reference.dtype, engine_for)]
     if isinstance(kernel, Sum):
         return [part for term in kernel.kernels for part in parts_of(term, rows, reference, progress, gain, steps)]
     if isinstance(kernel, Multiple):

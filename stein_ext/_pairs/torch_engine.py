@@ -30,7 +30,7 @@ class TorchEngine(ABC):
 
     def __init__(self, rows: Points, reference: Reference, progress: bool | None) -> None:
         self._x, self._score = (values.double() for values in rows)
-        self._dtype, self._backend, self._progress = reference.precision, reference.backend, progress
+        self._dtype, self._backend, self._progress = reference.precision(), reference.backend, progress
         self._side = 512 if self._x.is_cpu else 2048
         # Once glibc has freed a block this large, it keeps smaller temporaries and saves their page faults.
         torch.empty(2**24, dtype=torch.uint8, device="cpu")

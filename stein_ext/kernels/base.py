@@ -31,7 +31,6 @@ class Reference(NamedTuple):
     wide: bool = False  # whether to work in float64 whatever `dtype` is
     check_finite: bool = True
 
-    @property
     def precision(self) -> torch.dtype:
         return torch.float64 if self.wide else self.dtype
 
