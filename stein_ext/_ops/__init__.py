@@ -1,6 +1,6 @@
 """`torch.ops.stein_ext.*`. Each op has one batch dimension, checks its own input and picks its backend."""
 
-from stein_ext._ops.algebra import cholesky, product
+from stein_ext._ops.algebra import cholesky, eigenvalues, product
 from stein_ext._ops.covariance import covariance, estimate, has_correlations
 from stein_ext._ops.library import KernelArguments
 from stein_ext._ops.matrices import stein_gram, stein_matvec, stein_terms
@@ -21,6 +21,7 @@ __all__ = [
     "cumulative_ksd",
     "directly",
     "discrepancy",
+    "eigenvalues",
     "estimate",
     "has_correlations",
     "median_bandwidth",

@@ -46,6 +46,11 @@ def factors(matrix: np.ndarray, times: Callable[[np.ndarray, np.ndarray], np.nda
     return root, inverse
 
 
+def eigenvalues(symmetric: np.ndarray) -> np.ndarray:
+    """Ascending. In torch, since NumPy's BLAS threads would go on spinning, and take cores from the kernels."""
+    return torch.linalg.eigvalsh(torch.from_numpy(symmetric)).numpy()
+
+
 def host_product(backend: str) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
     """`product` for two NumPy matrices."""
     kernels = select(backend, torch.device("cpu"))

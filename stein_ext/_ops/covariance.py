@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stein_ext._ops.algebra import factors, host_product
+from stein_ext._ops.algebra import eigenvalues, factors, host_product
 from stein_ext._ops.library import define
 from stein_ext._util.checks import ResultOverflowError, check_finite, check_tensor
 from stein_ext._util.memory import check_fits
@@ -90,7 +90,7 @@ def _is_noise(correlations: np.ndarray, effective_rows: float) -> bool:
     d = len(correlations)
     if d**1.5 < effective_rows / 20:
         return False
-    values, reach = np.linalg.eigvalsh(correlations), math.sqrt(d / effective_rows)
+    values, reach = eigenvalues(correlations), math.sqrt(d / effective_rows)
     return (1 - min(reach, 1)) ** 2 < 1.5 * values[0] and values[-1] < 1.5 * (1 + reach) ** 2
 
 

@@ -9,6 +9,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from stein_ext._util.copies import row_keys
@@ -50,8 +51,9 @@ class _Lags(NamedTuple):
         total = squares.sum((1, 2))[:, None] + 1e-20
         spectrum = np.fft.rfft(features)
         products = np.fft.irfft((spectrum.real**2 + spectrum.imag**2).sum(1), m)[:, 1 : (m + 1) // 2]
-        some = features[..., np.random.default_rng(0).permutation(m)[:_GRAM_ROWS]]
-        gram, k = some.transpose(0, 2, 1) @ some * (m / total[..., None]) + 1 / (m - 1), some.shape[2]
+        # In torch: NumPy's BLAS threads would go on spinning, and take cores from the test that follows.
+        some = torch.from_numpy(features[..., np.random.default_rng(0).permutation(m)[:_GRAM_ROWS]]).double()
+        gram, k = (some.mT @ some).numpy() * (m / total[..., None]) + 1 / (m - 1), some.shape[2]
         variance = (np.square(gram).sum((1, 2)) - np.square(gram.diagonal(0, 1, 2)).sum(1))[:, None] / (k * (k - 1))
         count = 1 / np.maximum(variance, (1 - features.shape[1] / m) / features.shape[1]).clip(1e-9, 1)
         neighbours = np.einsum("kdm,kdm->kd", features[..., 1:], features[..., :-1]) / (squares.sum(2) + 1e-20)

@@ -42,7 +42,7 @@ def imbalance(scores: Tensor, backend: BackendName) -> float:
     varies, noise = values > 0, math.exp((math.sqrt(2 * math.log(d)) + 1.5) * math.sqrt(2 / effective_rows))
     values = values[varies]
     if np.count_nonzero(covariance) > len(values):
-        values = np.linalg.eigvalsh(covariance[np.ix_(varies, varies)])
+        values = _ops.eigenvalues(covariance[np.ix_(varies, varies)])
         noise = max(noise, (1 - min(0.9, math.sqrt(d / effective_rows))) ** -2)
     if len(values) < 2:
         return 1.0
