@@ -188,3 +188,9 @@ def assert_witness(target, kernel, x, s, at):
     attraction, repulsion = (term.detach() for term in oracle.witness_terms(kernel, x, s, at))
     size = (attraction.abs() + repulsion.abs()).mean(1)
     oracle.assert_dense(target(se.witness, x, s, kernel, at=at), (attraction + repulsion).mean(1), size)
+
+
+def import_pyro():
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("Pyro needs torch.jit.script, which this torch no longer has")
+    return pytest.importorskip("pyro")

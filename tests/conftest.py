@@ -43,7 +43,7 @@ class Target:
 
 
 def pytest_addoption(parser):
-    parser.addoption("--exhaustive", action="store_true", help="add the long sweeps and simulations")
+    parser.addoption("--exhaustive", action="store_true", help="add the emulator, long sweeps and simulations")
 
 
 def pytest_configure(config):
@@ -72,18 +72,24 @@ def pytest_generate_tests(metafunc):
             names = [name for name in names if "torch" not in name]
         if metafunc.definition.get_closest_marker("emulated"):
             names = ["emulator"]
-        # Outside the ops' own tests, the other instruction sets and the emulator repeat what those have shown.
+        # Outside the ops' own tests, the other instruction sets repeat what those have shown.
         is_of_ops = metafunc.definition.path.parent.name in ("_ops", "_backends")
-        repeats = [] if is_of_ops else [*(name for name in CPU_TARGETS[1:] if name != WIDEST), "emulator"]
+        repeats = [] if is_of_ops else [name for name in CPU_TARGETS[1:] if name != WIDEST]
         metafunc.parametrize("target", parameters(names, repeats), indirect=True)
     if "device" in metafunc.fixturenames:
         metafunc.parametrize("device", parameters(["cpu", "cuda"]))
 
 
+def is_exhaustive(item):
+    """The emulator counts too, since its build alone takes minutes."""
+    target = item.callspec.params.get("target") if hasattr(item, "callspec") else None
+    return item.get_closest_marker("exhaustive") or target == "emulator" or "emulate" in item.fixturenames
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("exhaustive"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
-        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+        config.hook.pytest_deselected(items=[item for item in items if is_exhaustive(item)])
+        items[:] = [item for item in items if not is_exhaustive(item)]
 
 
 def pytest_runtest_setup(item):

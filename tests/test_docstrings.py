@@ -9,7 +9,7 @@ from importlib.util import find_spec
 
 import pytest
 import torch
-from cases import ROOT
+from cases import ROOT, import_pyro
 
 import stein_ext as se
 
@@ -20,6 +20,8 @@ LIBRARIES |= {"from_arviz": "xarray", "compat.pyro.SVGD": "pyro"}
 
 
 def public(name):
+    if LIBRARIES.get(name) == "pyro":
+        import_pyro()
     if name in LIBRARIES and not find_spec(LIBRARIES[name]) and not os.environ.get("STEIN_EXT_ALL_SAMPLERS"):
         pytest.skip(f"{LIBRARIES[name]} is not installed")
     return pkgutil.resolve_name(f"stein_ext.{name}")

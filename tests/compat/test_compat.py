@@ -8,7 +8,7 @@ import numpy as np
 import oracle
 import pytest
 import torch
-from cases import CHAINS, assert_matches, read, recorded
+from cases import CHAINS, assert_matches, import_pyro, read, recorded
 
 import stein_ext as se
 
@@ -117,12 +117,6 @@ def test_kgofs_diagonal_gaussian_kernel():
     result = se.compat.kgof.KernelSteinTest(density, kernel).perform_test(SimpleNamespace(data=x.numpy))
     expected = oracle.gram(se.RBF(1.0, preconditioner=variances), x, s).sum().item() / 30
     assert result["test_stat"] == pytest.approx(expected, rel=1e-10)
-
-
-def import_pyro():
-    if not hasattr(torch.jit, "script"):
-        pytest.skip("Pyro needs torch.jit.script, which this torch no longer has")
-    return pytest.importorskip("pyro")
 
 
 def pyro_steps(svgd_class, dtype, kernel, count, *mode):

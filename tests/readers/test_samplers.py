@@ -13,6 +13,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from cases import import_pyro
 
 import stein_ext as se
 from stein_ext import cli
@@ -172,9 +173,7 @@ def test_numpyro_with_a_potential_or_a_discrete_site():
 
 @pytest.mark.exhaustive
 def test_pyro():
-    if not hasattr(torch.jit, "script"):
-        pytest.skip("Pyro needs torch.jit.script, which this torch no longer has")
-    pyro = library("pyro")
+    pyro = import_pyro()
     from pyro import distributions, infer
 
     def model(y):
