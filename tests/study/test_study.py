@@ -6,10 +6,13 @@ import time
 
 import pytest
 from cases import DATA
-from release.surface import SMALL_PLAN
 
 from stein_ext import cli
 from stein_ext.study import report, trials
+
+SMALL_PLAN = [
+    trials.Batch(name, 6, 4, sigma, 0, 2) for name, sigma in [("poster", 0.0), ("poster", 2.0), ("published", 0.0)]
+]
 
 SAVED = DATA / "release" / "progress.json"
 
