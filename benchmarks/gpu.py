@@ -14,8 +14,7 @@ from shapes import step
 from timing import KERNELS, best_times, sample
 
 import stein_ext as se
-from stein_ext import _backends
-from stein_ext._backends import self_check
+from stein_ext._backends import planning, self_check
 
 TILE = 8192
 on_gpu = partial(sample, device="cuda")
@@ -33,7 +32,7 @@ def beside(name: str, ours: Callable[[], Any], plain: Callable[[], Any] | None, 
 def ops() -> Iterator[str]:
     device, is_sound = torch.device("cuda", torch.cuda.current_device()), True
     for kernel in self_check.KERNELS:
-        faults = [self_check.find_fault(_backends._native(device), device, f) for f in self_check.families_of(kernel)]
+        faults = [self_check.find_fault(planning._native(device), device, f) for f in self_check.families_of(kernel)]
         yield f"{kernel:20} {faults.count('')} of {len(faults)} agree with the torch backend. {max(faults)}"
         is_sound &= not any(faults)
     if not is_sound:

@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from stein_ext import _released, types
+from stein_ext import _stored, types
 from stein_ext._util import arguments as _arguments
 from stein_ext._util import openmp as _openmp
 from stein_ext._util.checks import ResultOverflowError
@@ -54,7 +54,7 @@ from stein_ext.readers import Draws, read_array, read_draws, read_stan, read_tex
 from stein_ext.readers.samplers import from_arviz, from_cmdstanpy, from_emcee, from_numpyro, from_pymc, from_pyro
 from stein_ext.selection import Compression, compress, stein_weights, thin
 
-_released.install()
+_stored.install()
 _openmp.survive_forks()
 
 __all__ = [

@@ -4,8 +4,8 @@ from dataclasses import dataclass, fields
 
 import torch
 
-from stein_ext import _backends
-from stein_ext._backends import loader, why_not_native
+from stein_ext._backends import loader
+from stein_ext._backends.planning import describe_gpu, why_not_native
 from stein_ext._util import openmp
 from stein_ext._version import __version__
 
@@ -61,4 +61,4 @@ def _cuda_state() -> tuple[bool, str]:
         return False, f"not in use: {'; '.join(filter(None, [cause, loader.why_no_cuda()]))}"
     device = torch.device("cuda", torch.cuda.current_device())
     reason = why_not_native(device)
-    return not reason, f"not in use: {reason}" if reason else _backends.describe_gpu(device)
+    return not reason, f"not in use: {reason}" if reason else describe_gpu(device)

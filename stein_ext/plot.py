@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from stein_ext._util.arguments import describe_shared
-from stein_ext._util.inputs import BackendName, as_count, as_real_tensor
+from stein_ext._util.inputs import as_count, as_real_tensor
+from stein_ext._util.run import BackendName
 from stein_ext.gof import SteinTestResult
 from stein_ext.models.samples import chain_rows, take_chains
 from stein_ext.types import Chains, Points, Score

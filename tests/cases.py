@@ -11,7 +11,8 @@ import pytest
 import torch
 
 import stein_ext as se
-from stein_ext.kernels import kernel_arguments
+from stein_ext._util.run import Run
+from stein_ext.kernels.base import Reference
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"
@@ -24,6 +25,12 @@ every_layout = pytest.mark.parametrize(("name", "metric"), [("rbf", "plain"), ("
 
 def make_kernel(name, metric, d):
     return oracle.KERNELS[name](1.2 * d**0.5, preconditioner=oracle.preconditioner(metric, d))
+
+
+def kernel_arguments(kernel, x, backend):
+    """A built-in kernel as `torch.ops.stein_ext` takes it, for points of (..., n, d)."""
+    bandwidth, *rest = kernel._arguments(Reference(x, x.dtype, Run(backend)))
+    return torch.as_tensor(bandwidth, dtype=torch.float64).expand(x.shape[:-2].numel()), *rest
 
 
 def random_multipliers(kind, n, draws):

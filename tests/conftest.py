@@ -8,7 +8,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import stein_ext as se
-from stein_ext import _backends
+from stein_ext._backends import planning
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=20, suppress_health_check=list(HealthCheck)
@@ -107,7 +107,7 @@ def emulate(monkeypatch):
     """Makes CPU tensors run on the emulated CUDA kernels, or on the given ones."""
     if reason := emulator.unavailable():
         pytest.skip(reason)
-    return lambda kernels=None: monkeypatch.setattr(_backends, "_native", lambda _: kernels or emulator.kernels())
+    return lambda kernels=None: monkeypatch.setattr(planning, "_native", lambda _: kernels or emulator.kernels())
 
 
 @pytest.fixture

@@ -243,32 +243,35 @@ class CompactStep {
       const V r =
           M::max(V(-2) * (positions + (own_norm + V::splat(norms[first_source + j]))), V(0));
       const Derivatives<V> phi = profile(r);
-      const V factor = keep * phi.factor, slope = factor * phi.slope;
+      const V factor = keep * phi.factor;
       constexpr bool kRbf = std::is_same_v<Phi, Rbf>;
       if constexpr (kGoal == Goal::witness) {
         (factor * phi.value).store(first + at);
-        if constexpr (!kRbf) (-slope).store(second + at);
+        if constexpr (!kRbf) (-(factor * phi.slope)).store(second + at);
         return V(0);
       }
-      const V drift = own_drift + V::splat(drifts[first_source + j]), mixed = V::load(second + at);
+      const V own[] = {own_norm, own_drift};
+      const V other[] = {V::splat(norms[first_source + j]), V::splat(drifts[first_source + j])};
       if constexpr (kRbf) {
-        const V u = factor * (positions + (mixed + drift));
+        const V dots[] = {positions, V::load(second + at)};
+        const V u = factor * GaussianLayout::bracket(dots, own, other);
         if constexpr (kGoal == Goal::gradient) {
           factor.store(first + at);
           (u + factor).store(second + at);
         }
         return u;
       } else {
-        const V cross = drift - ((V::load(third + at) - positions) - mixed);
-        const V curvature = factor * phi.curvature, bend = curvature * r;
-        const V u = factor * phi.value * mixed + (slope * cross + bend);
-        if constexpr (kGoal == Goal::gradient) {
-          const V radial = curvature * cross - slope * mixed + bend * profile.twist(r, phi);
-          (factor * phi.value).store(first + at);
-          (-slope).store(second + at);
-          (radial + V(2) * curvature).store(third + at);
-        }
-        return u;
+        const V scores = V::load(second + at), dots[] = {positions, V::load(third + at), scores};
+        const V cross = GeneralLayout<false>::parts(dots, own, other).cross;
+        if constexpr (kGoal == Goal::value) return keep * stein_value(phi, scores, cross, r);
+        V coefficients[4], scalars[] = {V(0), V(0), V(0)};
+        Pullback<false, false>::coefficients(profile, {false, false, true, true}, 1, 0,
+                                             PairSums<V>{r, r, scores, cross, V(0)}, keep,
+                                             coefficients, scalars);
+        coefficients[1].store(first + at);
+        coefficients[3].store(second + at);
+        coefficients[2].store(third + at);
+        return scalars[0];
       }
     };
     Widened<T, 1> total(0);

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stein_ext._backends.profiles import native_name
+from stein_ext._backends.problem import Call
+from stein_ext._backends.profiles import RBF, Profile
 from stein_ext._backends.streams import Streams
 from stein_ext._util.progress import Progress
 from stein_ext._util.waits import is_finite
@@ -24,10 +25,9 @@ class Task(NamedTuple):
     goal: str  # "value", "gradient", "witness" or the squared "distances" over j < i: on a CPU, in the order of j
     x: Tensor
     score: Tensor
-    profile: str
-    beta: float
-    gain: float
-    length: float
+    profile: Profile = RBF
+    gain: float = 1.0
+    length: float = 1.0
     bandwidths: Tensor | None = None  # which multiply the length
     statistic: str = "v"
     upstream: Tensor | None = None  # (batch,)
@@ -41,8 +41,11 @@ class Compact:
         self._goals, self._statistics = module.Goal.__members__, module.Statistic.__members__
         self._profiles = module.Profile.__members__
 
-    def serves(self, goal: str, batch: int, n: int, m: int | None, d: int, is_weighted: bool) -> bool:
-        """Whether it is faster than the tiles. `m` counts the witness's other points."""
+    def serves(self, call: Call) -> bool:
+        return not (call.is_preconditioned or call.profile.is_steep(call.x.dtype)) and self._is_faster(call)
+
+    def _is_faster(self, call: Call) -> bool:
+        """Than the tiles."""
         raise NotImplementedError
 
     def run(self, task: Task, progress: bool | None) -> Tensor | None:
@@ -50,7 +53,7 @@ class Compact:
         raise NotImplementedError
 
     def _job(self, task: Task, out: Tensor, length: float, upstream: float = 1.0) -> Any:
-        goal, x, score, profile, beta, gain, _, _, statistic, _, at, weights = task
+        goal, x, score, profile, gain, _, _, statistic, _, at, weights = task
         _, n, d = x.shape
         job = self._module.CompactJob(
             goal=self._goals[goal],
@@ -58,8 +61,8 @@ class Compact:
             n=n,
             d=d,
             is_double=x.dtype == torch.float64,
-            profile=self._profiles[native_name(profile, beta)],
-            beta=beta,
+            profile=self._profiles[profile.name],
+            beta=profile.beta,
             gain=gain,
             length=length,
             upstream=upstream,
@@ -95,15 +98,21 @@ class CpuCompact(Compact):
     _FEWEST_GRADIENT_COLUMNS = 6  # below this, vectors along d are mostly padding
     _FEWEST_BATCH_COLUMNS = 128  # below this, the tiles take many problems faster than a loop does
     _MOST_STEP_WORK = 3e10  # a block's pairs times d, or one step would keep Ctrl-C waiting
+    _FEWEST_DISTANCE_ROWS, _FEWEST_DISTANCE_COLUMNS = 8, 24  # at which products beat direct differences
 
-    def serves(self, goal: str, batch: int, n: int, m: int | None, d: int, is_weighted: bool) -> bool:
-        if n < _FEWEST_POINTS or (batch > 1 and (d < self._FEWEST_BATCH_COLUMNS or n > self._SMALL)):
+    def _is_faster(self, call: Call) -> bool:
+        (batch, n, d), m = call.x.shape, call.others
+        if call.operation == "small distances":
+            return batch == 1 and n >= self._FEWEST_DISTANCE_ROWS and d >= self._FEWEST_DISTANCE_COLUMNS
+        if not call.is_short_cut or n < _FEWEST_POINTS:
+            return False
+        if batch > 1 and (d < self._FEWEST_BATCH_COLUMNS or n > self._SMALL):
             return False
         if m is not None and (n := n + m) > (self._MOST_WIDE_POINTS if d >= self._WIDE else self._SMALL):
             return False
         if min(n, self._module.COMPACT_BLOCK) ** 2 * d > self._MOST_STEP_WORK:
             return False
-        if goal == "value":
+        if call.operation == "small value":
             return n <= self._SMALL or (d >= self._WIDE and n <= self._MOST_WIDE_POINTS)
         return n <= self._SMALL or d >= self._FEWEST_GRADIENT_COLUMNS
 
@@ -152,10 +161,17 @@ class GpuCompact(Compact):
     _MOST_WORK = 2e9  # pairs times d, beyond which the tensor cores repay their set-up
     _MOST_DISTANCE_WORK = 3e10  # the same for distances, where it bounds the memory of the partial sums
 
-    def serves(self, goal: str, batch: int, n: int, m: int | None, d: int, is_weighted: bool) -> bool:
-        pairs = batch * (n + self._TILE) * ((n if m is None else m) + self._TILE)
-        most_work = self._MOST_DISTANCE_WORK if goal == "distances" else self._MOST_WORK
-        return not is_weighted and n >= _FEWEST_POINTS and pairs <= self._MOST_PAIRS and pairs * d <= most_work
+    def _is_faster(self, call: Call) -> bool:
+        if call.operation not in ("small value", "small gradient", "small witness", "distances"):
+            return False
+        batch, n, d = call.x.shape
+        pairs = batch * (n + self._TILE) * ((call.others or n) + self._TILE)
+        most_work = self._MOST_DISTANCE_WORK if call.operation == "distances" else self._MOST_WORK
+        return not call.is_weighted and n >= _FEWEST_POINTS and pairs <= self._MOST_PAIRS and pairs * d <= most_work
+
+    def squared_distances(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        squares: Any = self.run(Task("distances", x := x.contiguous(), x), False)
+        return squares.view(len(x), -1).to(dtype)
 
     def run(self, task: Task, progress: bool | None) -> Tensor | None:
         if task.bandwidths is None and not 1e-15 < task.length < 1e15:

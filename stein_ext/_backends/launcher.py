@@ -13,7 +13,6 @@ from torch import Tensor
 
 from stein_ext._backends.compact import CpuCompact, GpuCompact
 from stein_ext._backends.problem import Problem, Pull, Sample
-from stein_ext._backends.profiles import native_name
 from stein_ext._backends.streams import Streams
 from stein_ext._util.memory import check_fits
 from stein_ext._util.packing import WORD_ROWS
@@ -152,8 +151,8 @@ class Launcher:
             is_double=x.dtype == torch.float64,
             with_features=job.with_features,
             any_profile=job.consumer == "pullback" and job.pull.in_bandwidth,
-            profile=getattr(module.Profile, native_name(problem.profile, problem.beta)),
-            beta=problem.beta,
+            profile=getattr(module.Profile, problem.profile.name),
+            beta=problem.profile.beta,
             gain=problem.gain,
             stretch=problem.stretch,
             bandwidth=self._address(problem.bandwidth, first),

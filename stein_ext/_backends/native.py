@@ -7,10 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stein_ext._backends.compact import Task
 from stein_ext._backends.launcher import Job, Launcher, Work
-from stein_ext._backends.problem import Problem, Pull, RowGradients, Summand
-from stein_ext._backends.twin import Twin
+from stein_ext._backends.problem import Call, Problem, Pull, RowGradients, Summand
 from stein_ext._util.greedy import Columns
 from stein_ext._util.progress import Progress
 from stein_ext._util.ranges import cut
@@ -27,6 +25,11 @@ _MOST_RBM_WEIGHTS = 2**22  # packed for one launch
 
 class Native(Launcher):
     """The compiled kernels on one device. `Twin` documents the methods."""
+
+    def serves(self, call: Call) -> bool:
+        if self._on_gpu and call.operation in ("float64 product", "distances"):
+            return False
+        return not call.is_short_cut and call.operation != "paired"
 
     def row_sums(
         self, problem: Problem, weights: Tensor | None, progress: Progress, window: Window = TRIANGLE
@@ -82,13 +85,12 @@ class Native(Launcher):
         score, x, inner = sums[..., :d], sums[..., d : 2 * d], sums[..., -3 - d : -3]
         inner.addcmul_(sums[..., -1:] * length, problem.rows.score)
         if metric:
-            x += metric.apply_in_order(inner)
+            x += metric.apply_in_order(metric.precision, inner)
         return RowGradients(x.div_(length), score.mul_(length), sums[..., -3], sums[..., -2])
 
     def _pull(
         self, consumer: str, problem: Problem, sums: Tensor, weights: Tensor | None, pull: Pull, progress: Progress
     ) -> None:
-        problem = problem.for_pullbacks()
         dtype = problem.rows.x.dtype
         operand = None if weights is None else weights.to(dtype).contiguous()
         by_products = pull.row_gradient and pull.column_gradient and (dtype == torch.float32 or not self._on_gpu)
@@ -156,8 +158,6 @@ class Native(Launcher):
         return native, self._padded(factor, torch.float64), (memory, problem)
 
     def product(self, a: Tensor, b: Tensor) -> Tensor:
-        if self._on_gpu:
-            return Twin().product(a, b)
         (batch, n, depth), m, context = a.shape, b.shape[2], self._streams.context()
         out = self._empty(torch.float64, (batch, n, m))
 
@@ -183,10 +183,6 @@ class Native(Launcher):
 
     def squared_distances(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         batch, n, d = x.shape
-        if self._on_gpu:
-            task = Task("distances", (x := x.contiguous()), x, "rbf", 0.0, 1.0, 1.0)
-            found = self.compact.run(task, False) if self.compact.serves(task.goal, batch, n, None, d, False) else None
-            return Twin().squared_distances(x, dtype) if found is None else found.view(batch, -1).to(dtype)
         columns = self._zeros(x.numel() + self._module.DISTANCE_PADDING)
         columns[: x.numel()].view(batch, d, n).copy_(x.mT)
         squares = self._empty(dtype, (batch, n * (n - 1) // 2))

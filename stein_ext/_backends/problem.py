@@ -1,12 +1,32 @@
-"""A pairwise problem, in the normalised form that both backends take."""
+"""What the engines are asked: a call to plan, and a pairwise problem in the normalised form that they all take."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from stein_ext._backends.profiles import Derivatives, is_steep, profile_named
+from stein_ext._backends.profiles import RBF, Profile
 from stein_ext._util.metric import Metric
+
+
+class Call(NamedTuple):
+    operation: str  # as `self_check.KERNELS` names them, if it has a GPU kernel
+    x: Tensor  # (batch, n, d)
+    backend: str
+    profile: Profile = RBF
+    is_preconditioned: bool = False
+    is_weighted: bool = False
+    others: int | None = None  # the witness's other points
+
+    @property
+    def device(self) -> torch.device:
+        return self.x.device
+
+    @property
+    def is_short_cut(self) -> bool:
+        """Whether it asks for the compact routine alone, which goes from unchecked inputs to a result."""
+        return self.operation.startswith("small")
 
 
 class Sample(NamedTuple):
@@ -17,8 +37,8 @@ class Sample(NamedTuple):
     def n(self) -> int:
         return self.x.shape[1]
 
-    def part(self, rows: slice) -> "Sample":
-        return Sample(self.x[:, rows].contiguous(), self.score[:, rows].contiguous())
+    def part(self, rows: slice, items: slice = slice(None)) -> "Sample":
+        return Sample(self.x[items, rows].contiguous(), self.score[items, rows].contiguous())
 
 
 @dataclass
@@ -31,8 +51,7 @@ class Problem:
     rows: Sample
     columns: Sample  # `rows` itself, for a square problem
     bandwidth: Tensor  # (batch,), float64
-    profile: str
-    beta: float
+    profile: Profile
     gain: float
     stretch: float
     metric: Metric | None
@@ -46,14 +65,27 @@ class Problem:
         """(batch, 1, 1): the distance at which r = 1."""
         return (self.bandwidth * self.stretch)[:, None, None]
 
-    def derivatives(self, r: Tensor) -> Derivatives:
-        return profile_named(self.profile).derivatives(r, self.beta)
+    @property
+    def amplitude(self) -> Tensor:
+        """(batch, 1, 1): u, over its value at unit bandwidth."""
+        return self.gain / self.length**2
 
-    def twist(self, r: Tensor) -> Tensor | float:
-        return profile_named(self.profile).twist(r, self.beta)
+    @property
+    def trace(self) -> Tensor | int:
+        """Of the precision. It is d, but a tensor carries the preconditioner's gradient."""
+        if self.metric is None or not self.metric.precision.requires_grad:
+            return self.rows.x.shape[2]
+        return self.metric.precision.sum() if self.metric.precision.ndim == 1 else self.metric.precision.trace()
 
-    def block(self, rows: slice, columns: slice) -> "Problem":
-        return replace(self, rows=self.rows.part(rows), columns=self.columns.part(columns))
+    def times_precision(self, rows: Tensor) -> Tensor:
+        return self.metric.apply(self.metric.precision, rows) if self.metric else rows
+
+    def call(self, operation: str, backend: str) -> Call:
+        return Call(operation, self.rows.x, backend, self.profile, self.metric is not None)
+
+    def part(self, items: slice, rows: slice = slice(None), columns: slice = slice(None)) -> "Problem":
+        samples = self.rows.part(rows, items), self.columns.part(columns, items)
+        return replace(self, rows=samples[0], columns=samples[1], bandwidth=self.bandwidth[items])
 
     def widened(self) -> "Problem":
         rows = Sample(self.rows.x.double(), self.rows.score.double())
@@ -62,15 +94,7 @@ class Problem:
 
     def for_pullbacks(self) -> "Problem":
         """In the precision that their differences need, which is otherwise the points' own."""
-        return self.widened() if is_steep(self.beta, self.rows.x.dtype) else self
-
-    def items(self, first: int, count: int) -> "Problem":
-        if count >= self.batch:
-            return self
-        part = slice(first, first + count)
-        rows = Sample(self.rows.x[part], self.rows.score[part])
-        columns = rows if self.columns is self.rows else Sample(self.columns.x[part], self.columns.score[part])
-        return replace(self, rows=rows, columns=columns, bandwidth=self.bandwidth[part])
+        return self.widened() if self.profile.is_steep(self.rows.x.dtype) else self
 
 
 class Summand(NamedTuple):
@@ -78,6 +102,9 @@ class Summand(NamedTuple):
 
     problem: Problem
     factor: Tensor | None  # (batch, n), float64
+
+    def part(self, items: slice) -> "Summand":
+        return Summand(self.problem.part(items), None if self.factor is None else self.factor[items])
 
 
 class Pull(NamedTuple):
@@ -89,6 +116,12 @@ class Pull(NamedTuple):
     column_gradient: bool = True
     in_bandwidth: bool = True  # or else h ∂u/∂h may be left out
 
+    @property
+    def operation(self) -> str:
+        if not (self.row_gradient and self.column_gradient):
+            return "witness's gradient"
+        return "whole gradient" if self.in_bandwidth else "gradient"
+
 
 class RowGradients(NamedTuple):
     """Weighted sums over each row, in float64: of ∂u/∂x, of ∂u/∂s, of u and of h ∂u/∂h."""
@@ -97,3 +130,8 @@ class RowGradients(NamedTuple):
     score: Tensor
     value: Tensor
     bandwidth: Tensor
+
+    @classmethod
+    def zeros(cls, problem: Problem) -> "RowGradients":
+        batch, n, d = problem.rows.x.shape
+        return cls(*(problem.bandwidth.new_zeros(batch, n, *size) for size in ((d,), (d,), (), ())))

@@ -1,7 +1,12 @@
-"""The radial profiles at unit bandwidth: the twin of csrc/common/profiles.h."""
+"""The radial profiles at unit bandwidth, u in their terms, and when products may stand in for differences.
 
-from collections.abc import Callable
-from typing import NamedTuple
+This is the twin of csrc/common/profiles.h and pair.h.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +14,9 @@ from torch import Tensor
 from stein_ext._util.checks import check_imq
 
 _STEEPEST_FLOAT32_BETA = -4.0
+# For `trusted_norm`: a promised tolerance over a unit roundoff, with a margin.
+FLOAT32_PRODUCTS, FLOAT32_POINTS = 48.0, 17_000.0
+FLOAT64_PRODUCTS = {torch.float32: 3e6, torch.float64: 3e2}  # by the dtype whose promise is to be kept
 
 
 class Derivatives(NamedTuple):
@@ -17,59 +25,97 @@ class Derivatives(NamedTuple):
     curvature: Tensor  # -4φ″
 
 
-class Profile(NamedTuple):
-    """Functions of r and beta."""
-
-    derivatives: Callable[[Tensor, float], Derivatives]
-    twist: Callable[[Tensor, float], Tensor | float]  # 2φ‴ / φ″
-    has_shape: bool = False  # whether c and beta apply
+def stein_value(phi: Derivatives, scores: Tensor, cross: Tensor, metric: Tensor) -> Tensor:
+    """u, from scores = sᵀt, cross = (s - t)ᵀm + tr(precision) and metric = |m|², where m = precision (x - y)."""
+    return (phi.value * scores).addcmul_(phi.slope, cross).addcmul_(phi.curvature, metric)
 
 
-def _rbf(r: Tensor, _: float) -> Derivatives:
-    value = (-0.5 * r).exp()
-    return Derivatives(value, value, -value)
+class Profile:
+    name = ""  # to the compiled kernels, if they have it. Only those have closed forms for their gradients
+    beta = 0.0
+    sensitivity: float  # the relative change of u per unit of error in r
+    parameters: Sequence[Tensor] = ()  # tensors of its own that want gradients
+    holds_in_float32 = False  # whether the twin may work there. Not for a profile whose kernels it specifies
+    twin: Any = None  # in place of the usual one
+
+    def derivatives(self, r: Tensor) -> Derivatives:
+        raise NotImplementedError
+
+    def twist(self, r: Tensor) -> Tensor | float:
+        """2φ‴ / φ″."""
+        raise NotImplementedError
+
+    def trusted_norm(self, budget: float, d: int) -> float:
+        """The squared distance from the centre within which rounding errors in a point's d coordinates are harmless."""
+        return budget / ((2 + math.sqrt(min(d, 256)) / 2) * (self.sensitivity + 1 / d))
+
+    def is_steep(self, dtype: torch.dtype) -> bool:
+        """Whether the power would magnify the rounding of 1 + r, and a GPU's error in its logarithm, too much."""
+        return dtype == torch.float32 and self.beta < _STEEPEST_FLOAT32_BETA
 
 
-def _imq(r: Tensor, beta: float) -> Derivatives:
-    inverse = (1 + r).reciprocal()
-    value = inverse**-beta
-    slope = -2 * beta * value * inverse
-    return Derivatives(value, slope, (2 * beta - 2) * slope * inverse)
+class Rbf(Profile):
+    name, sensitivity = "rbf", 0.5
+
+    def derivatives(self, r: Tensor) -> Derivatives:
+        value = (-0.5 * r).exp()
+        return Derivatives(value, value, -value)
+
+    def twist(self, r: Tensor) -> float:
+        return -1.0
 
 
-def _matern52(r: Tensor, _: float) -> Derivatives:
-    z = (5 * r).sqrt()
-    decay = (-z).exp()
-    return Derivatives((1 + z + 5 / 3 * r) * decay, 5 / 3 * (1 + z) * decay, -25 / 3 * decay)
+class Imq(Profile):
+    def __init__(self, beta: float) -> None:
+        self.name = "imq_half" if beta == -0.5 else "imq"  # the default power has code of its own
+        self.beta, self.sensitivity = beta, 1 - beta
+
+    def derivatives(self, r: Tensor) -> Derivatives:
+        inverse = (1 + r).reciprocal()
+        value = inverse**-self.beta
+        slope = -2 * self.beta * value * inverse
+        return Derivatives(value, slope, (2 * self.beta - 2) * slope * inverse)
+
+    def twist(self, r: Tensor) -> Tensor:
+        return (2 * self.beta - 4) / (1 + r)
 
 
-PROFILES = {
-    "rbf": Profile(_rbf, lambda r, beta: -1.0),
-    "imq": Profile(_imq, lambda r, beta: (2 * beta - 4) / (1 + r), has_shape=True),
-    # This twist is infinite at 0, where it only ever multiplies a squared distance.
-    "matern52": Profile(_matern52, lambda r, beta: -5 * (5 * r).clamp(min=1e-36).rsqrt()),
-}
+class Matern52(Profile):
+    name, sensitivity = "matern52", 2.5
+
+    def derivatives(self, r: Tensor) -> Derivatives:
+        z = (5 * r).sqrt()
+        decay = (-z).exp()
+        return Derivatives((1 + z + 5 / 3 * r) * decay, 5 / 3 * (1 + z) * decay, -25 / 3 * decay)
+
+    def twist(self, r: Tensor) -> Tensor:
+        """Infinite at 0, where it only ever multiplies a squared distance."""
+        return -5 * (5 * r).clamp(min=1e-36).rsqrt()
 
 
-def profile_named(name: str) -> Profile:
-    if name not in PROFILES:
-        raise ValueError(f"profile must be one of {', '.join(map(repr, PROFILES))}, not {name!r}")
-    return PROFILES[name]
+RBF = Rbf()
+# By the names that the kernels know. IMQ's general power is here at one value, which stands for all.
+PROFILES: dict[str, Profile] = {each.name: each for each in (RBF, Imq(-0.5), Imq(-0.7), Matern52())}
 
 
-def shape_of(profile: str, c: float, beta: float) -> tuple[float, float]:
-    """The checked c and beta, or neutral ones for a profile without them."""
-    if not profile_named(profile).has_shape:
-        return 1.0, 0.0
-    check_imq(c, beta)
-    return c, beta
+class Shape(NamedTuple):
+    """k = gain · profile(r / stretch²)."""
+
+    profile: Profile
+    stretch: float = 1.0
+    gain: float = 1.0
 
 
-def is_steep(beta: float, dtype: torch.dtype) -> bool:
-    """Whether the power would magnify the rounding of 1 + r, and a GPU's error in its logarithm, past the promise."""
-    return dtype == torch.float32 and beta < _STEEPEST_FLOAT32_BETA
+def shape_of(profile: str | Profile, c: float, beta: float) -> Shape:
+    """From an op's arguments."""
+    return _built_in(profile, c, beta) if isinstance(profile, str) else Shape(profile)
 
 
-def native_name(profile: str, beta: float) -> str:
-    """IMQ's default power has code of its own."""
-    return "imq_half" if profile == "imq" and beta == -0.5 else profile
+@lru_cache
+def _built_in(name: str, c: float, beta: float) -> Shape:
+    if name == "imq":
+        check_imq(c, beta)
+        return Shape(Imq(beta), c, c ** (2 * beta))
+    if name not in (names := [each for each in PROFILES if each != "imq_half"]):
+        raise ValueError(f"profile must be one of {', '.join(map(repr, names))}, not {name!r}")
+    return Shape(PROFILES[name])

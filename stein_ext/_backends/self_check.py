@@ -1,4 +1,4 @@
-"""The CUDA kernels may meet a card that they have never run on, so each family proves itself before its first use."""
+"""The CUDA kernels may meet a card that they have never run on, so each family is checked before its first use."""
 
 from collections.abc import Callable, Iterator
 from itertools import product
@@ -9,10 +9,11 @@ from torch import Tensor
 
 from stein_ext._backends.compact import Task
 from stein_ext._backends.native import Native
-from stein_ext._backends.problem import Problem, Pull, Sample, Summand
+from stein_ext._backends.problem import Call, Problem, Pull, Sample, Summand
+from stein_ext._backends.profiles import PROFILES
 from stein_ext._backends.twin import Twin
 from stein_ext._util import waits
-from stein_ext._util.metric import factorise
+from stein_ext._util.metric import Metric
 from stein_ext._util.progress import Progress
 
 _POINTS, _HIDDEN = 70, 5  # ragged, as the depths are
@@ -27,15 +28,13 @@ class Family(NamedTuple):
     kernel: str = "row sums"
     dtype: torch.dtype = torch.float32
     profile: str = "rbf"
-    beta: float = 0.0
     is_preconditioned: bool = False
     d: int = 53
 
     @classmethod
-    def of(cls, kernel: str, x: Tensor, profile: str = "rbf", beta: float = 0.0, metric: Any = None) -> "Family":
-        columns = x.shape[2]
-        d = next(d for d, most in _DEPTHS.items() if columns <= most)
-        return cls(kernel, x.dtype, profile, beta if beta in (0, -0.5) else -0.7, metric is not None, d)
+    def of(cls, call: Call) -> "Family":
+        d = next(d for d, most in _DEPTHS.items() if call.x.shape[2] <= most)
+        return cls(call.operation, call.x.dtype, call.profile.name, call.is_preconditioned, d)
 
     def __str__(self) -> str:
         return f"{'preconditioned ' * self.is_preconditioned}{self.profile} {self.kernel} in {self.dtype}, d = {self.d}"
@@ -48,10 +47,10 @@ class _Case:
         self._generator, self._device, d = torch.Generator().manual_seed(0), device, family.d
         x, score = self.normal(2, 1, _POINTS, d).to(family.dtype)
         x[0, -2:] += 100  # two neighbours far out, which take the safe path
-        scales = torch.linspace(1, 3, d, dtype=torch.float64, device="cpu")
-        metric = factorise(scales.diag() + 0.1, device) if family.is_preconditioned else None
+        whitener = (torch.linspace(1, 2, d, dtype=torch.float64, device="cpu").diag() + 0.5 / d).tril()
+        metric = Metric.of(whitener.T @ whitener, whitener, device) if family.is_preconditioned else None
         bandwidth, sample = x.new_full((1,), 2 * d**0.5, dtype=torch.float64), Sample(x, score)
-        self.problem = Problem(sample, sample, bandwidth, family.profile, family.beta, 1.0, 1.0, metric)
+        self.problem = Problem(sample, sample, bandwidth, PROFILES[family.profile], 1.0, 1.0, metric)
         self.factor = self.normal(1, _POINTS).sigmoid()
         self.signs = (self.normal(3, 4) * 1e15).long().int()
         self.counts = (self.normal(3, 4, 32) * 2).char()
@@ -67,8 +66,8 @@ def _pulled(kernels: Any, case: _Case, pull: Pull) -> list[Tensor]:
 
 def _compactly(goal: str, kernels: Any, case: _Case) -> list[Tensor]:
     problem, (x, score) = case.problem, case.problem.rows
-    if kernels.compact:
-        task = Task(goal, x, score, problem.profile, problem.beta, 1.0, 1.0, problem.bandwidth, "v", x.new_ones(1))
+    if isinstance(kernels, Native):
+        task = Task(goal, x, score, problem.profile, bandwidths=problem.bandwidth, upstream=x.new_ones(1))
         result = kernels.compact.run(task, False)
         return [x.new_full((), torch.nan) if result is None else result]
     if goal == "witness":
@@ -76,6 +75,11 @@ def _compactly(goal: str, kernels: Any, case: _Case) -> list[Tensor]:
     if goal == "value":
         return [kernels.dense(problem.widened(), False, _QUIET).mean((1, 2))]
     return [torch.stack(kernels.pullback(problem, None, Pull(), _QUIET)[:2], 1) * (2 / _POINTS**2)]
+
+
+def _distances(kernels: Any, case: _Case) -> list[Tensor]:
+    engine: Any = kernels.compact if isinstance(kernels, Native) else kernels
+    return [engine.squared_distances(case.problem.rows.x.double(), torch.float64).sort().values]
 
 
 KERNELS: dict[str, Callable[[Any, _Case], Any]] = {
@@ -91,7 +95,7 @@ KERNELS: dict[str, Callable[[Any, _Case], Any]] = {
     "witness's gradient": lambda k, case: _pulled(k, case, Pull(row_gradient=False)),
     "thinning": lambda k, case: k.thin([Summand(case.problem, case.factor)], 3, _QUIET)[1:],
     "RBM score": lambda k, case: [k.rbm_score(case.problem.rows.x, *case.rbm, 0.5)],
-    "distances": lambda k, case: [k.squared_distances(case.problem.rows.x.double(), torch.float64).sort().values],
+    "distances": _distances,
     "small value": lambda k, case: _compactly("value", k, case),
     "small gradient": lambda k, case: _compactly("gradient", k, case),
     "small witness": lambda k, case: _compactly("witness", k, case),
@@ -100,10 +104,10 @@ KERNELS: dict[str, Callable[[Any, _Case], Any]] = {
 
 def families_of(kernel: str) -> Iterator[Family]:
     has_profile = kernel not in ("RBM score", "distances")
-    shapes = [("rbf", 0.0), ("imq", -0.5), ("imq", -0.7), ("matern52", 0.0)][: None if has_profile else 1]
+    profiles = PROFILES if has_profile else ["rbf"]
     metrics = [False, True] if has_profile and not kernel.startswith("small") else [False]
-    for dtype, shape, metric, d in product((torch.float32, torch.float64), shapes, metrics, _DEPTHS):
-        yield Family(kernel, dtype, *shape, metric, d)
+    for dtype, profile, metric, d in product((torch.float32, torch.float64), profiles, metrics, _DEPTHS):
+        yield Family(kernel, dtype, profile, metric, d)
 
 
 def find_fault(native: Native, device: torch.device, family: Family) -> str:

@@ -1,67 +1,80 @@
-"""The pure-torch backend: the specification of the native kernels, and their stand-in.
+"""The pure-torch backend: the specification of the native kernels, their stand-in, and the engine of any other profile.
 
-It works tile by tile in float64, which neither TF32 nor autocast can touch.
+It works tile by tile in float64, which neither TF32 nor autocast can touch, unless the profile holds in float32.
 """
 
-from collections.abc import Iterator
+from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from stein_ext._backends import direct, twin_pullbacks
-from stein_ext._backends.problem import Problem
-from stein_ext._backends.twin_tiles import PairSums, dot, tiles
-from stein_ext._util.packing import unpack_block
+from stein_ext._backends import direct
+from stein_ext._backends.problem import Problem, Pull, RowGradients, Summand
+from stein_ext._backends.profiles import Derivatives, stein_value
+from stein_ext._backends.sweeps import Place, Sweep, places
+from stein_ext._backends.tiles import Tile
+from stein_ext._util.greedy import Columns
+from stein_ext._util.packing import WORD_ROWS, unpack, unpack_block
 from stein_ext._util.progress import Progress
-from stein_ext._util.ranges import cut
+from stein_ext._util.ranges import slices
 from stein_ext._util.windows import TRIANGLE, Window, within_lags
 
-
-def _values(problem: Problem, sums: PairSums, separate: bool) -> Tensor:
-    """u, or with `separate` the base kernel and u's four summands along dimension 1."""
-    phi, d = problem.derivatives(sums.r), problem.rows.x.shape[-1]
-    amplitude = problem.gain / problem.length**2
-    if not separate:
-        cross = sums.row_drift - sums.column_drift + d
-        return amplitude * (phi.value * sums.scores + phi.slope * cross + phi.curvature * sums.metric)
-    summands = (
-        phi.value * sums.scores,
-        phi.slope * sums.row_drift,
-        -phi.slope * sums.column_drift,
-        phi.slope * d + phi.curvature * sums.metric,
-    )
-    return torch.stack([problem.gain * phi.value, *(amplitude * summand for summand in summands)], 1)
-
-
-def _tiles(
-    problem: Problem, progress: Progress, window: Window | None = None, *, separate: bool = False
-) -> Iterator[tuple[slice, slice, slice, Tensor]]:
-    """All tiles of u; with a window, those that meet it, zero outside it."""
-    for items, i, j, tile in tiles(problem, progress, window):
-        yield items, i, j, within_lags(_values(tile.problem, tile.sums(), separate), i, j, window)
+_FORM_DRAWS = 1024  # held at once
+Draws = Callable[[slice, slice], Tensor]  # the multipliers of some items and rows, as (items, rows, draws)
 
 
 class Twin:
     """The reference for each kernel. Sums come back in float64."""
 
-    compact = None  # a short cut of the native kernels, to results that the methods here specify
-    witness = staticmethod(twin_pullbacks.witness)
-    pullback = staticmethod(twin_pullbacks.pullback)
-    thin = staticmethod(direct.thin)
-    columns = staticmethod(direct.columns)
+    def tile(self, problem: Problem, place: Place, for_vectors: bool = False) -> Any:
+        return Tile(problem, place.centre, for_vectors)
+
+    def product(self, a: Tensor, b: Tensor) -> Tensor:
+        return a @ b
+
+    def paired(self, problem: Problem) -> Tensor:
+        return direct.paired(problem)
+
+    def diagonal(self, problem: Problem) -> Tensor:
+        return direct.diagonal(problem, problem.rows.score)
+
+    def witness_terms(self, problem: Problem) -> Tensor:
+        return direct.witness_terms(problem)
+
+    def _times_u(self, problem: Problem, place: Place, v: Tensor | None, window: Window | None = None) -> Tensor:
+        """For one tile, short of the amplitude."""
+        u = within_lags(self.tile(problem, place).values(), place.rows, place.columns, window)
+        return u.sum(2, keepdim=True) if v is None else self.product(u, v.to(u.dtype))
 
     def row_sums(
         self, problem: Problem, weights: Tensor | None, progress: Progress, window: Window = TRIANGLE
     ) -> tuple[Tensor, Tensor]:
         """Σ_{j<i} wⱼuᵢⱼ and uᵢᵢ, each (batch, n)."""
-        lower = problem.bandwidth.new_zeros(problem.rows.x.shape[:2])
-        for items, rows, columns, u in _tiles(problem, progress, window):
-            lower[items, rows] += u.sum(-1) if weights is None else dot(u, weights[items, None, columns])
-        length = problem.length
-        s, zero = problem.rows.score * length, torch.zeros_like(length)
-        diagonal = _values(problem, PairSums(zero, zero, dot(s, s)[..., None], zero, zero), False)
-        return lower, diagonal[..., 0]
+        operand = None if weights is None else weights[..., None]
+        sweep = Sweep(partial(self._times_u, window=window), problem, operand, window)
+        lower = sweep.run((problem.batch, problem.rows.n, 1), progress) * problem.amplitude
+        return lower[..., 0], self.diagonal(problem)
 
+    def matvec(self, problem: Problem, v: Tensor, progress: Progress) -> Tensor:
+        return Sweep(self._times_u, problem, v).run((len(v), problem.rows.n, v.shape[2]), progress) * problem.amplitude
+
+    def dense(self, problem: Problem, separate: bool, progress: Progress) -> Tensor:
+        """(batch, n, m), or with `separate` the base kernel and u's summands as (batch, 5, n, m). In x's dtype."""
+
+        def term(part: Problem, place: Place, _: None) -> Tensor:
+            if not separate:
+                return self.tile(part, place).values() * part.amplitude
+            k, *summands = self.tile(part, place, for_vectors=True).terms()
+            return torch.stack([part.gain * k, *(part.amplitude * each for each in summands)], 1)
+
+        shape = (problem.batch, *([5] if separate else []), problem.rows.n, problem.columns.n)
+        return Sweep(term, problem, is_dense=True).run(shape, progress)
+
+    @torch.no_grad()
     def forms(
         self,
         problem: Problem,
@@ -72,35 +85,100 @@ class Twin:
     ) -> Tensor:
         """Σ_{j<i} wᵢwⱼuᵢⱼ for each draw w, which `factor` multiplies, as (batch, draws)."""
         forms = problem.bandwidth.new_zeros(problem.batch, multipliers.shape[1])
-        for items, rows, columns, u in _tiles(problem, progress, window):
-            if factor is not None:
-                u = u * factor[items, rows, None] * factor[items, None, columns]
-            # On this grid, fine enough to lose under 2^-36 of the tile's sum, every partial sum is exact.
-            # So equal draws tie, in whatever order the matrix product adds.
-            grid = 2 ** (u.abs().sum((1, 2), keepdim=True).clamp_(min=1e-280).log2().ceil() - 52)
-            u = (u / grid).round_() * grid
-            for part in cut(multipliers.shape[1], 1024):
-                draws = slice(part.start, part.stop)
-                products = u @ unpack_block(multipliers, columns, draws)
-                forms[items, draws] += products.mul_(unpack_block(multipliers, rows, draws)).sum(1)
-        return forms
+        for part in slices(multipliers.shape[1], _FORM_DRAWS):
 
-    def matvec(self, problem: Problem, v: Tensor, progress: Progress) -> Tensor:
-        product = problem.bandwidth.new_zeros(len(v), problem.rows.n, v.shape[2])
-        for items, rows, columns, u in _tiles(problem, progress):
-            product[items, rows] += u @ v[items, columns].double()
-        return product
+            def draws(items: slice, rows: slice, part: slice = part) -> Tensor:
+                block = unpack_block(multipliers, rows, part)
+                return block[None] if factor is None else block * factor[items, rows, None]
 
-    def dense(self, problem: Problem, separate: bool, progress: Progress) -> Tensor:
-        """(batch, n, m), or with `separate` (batch, 5, n, m), in the points' dtype."""
-        shape = (problem.batch, *([5] if separate else []), problem.rows.n, problem.columns.n)
-        matrix = problem.rows.x.new_empty(shape)
-        for items, rows, columns, u in _tiles(problem, progress, separate=separate):
-            matrix[items, ..., rows, columns] = u
-        return matrix
+            with torch.autocast(forms.device.type, enabled=False):
+                for items, rows, products in self._lower_products(problem, draws, window, progress):
+                    forms[items, part] += (products * draws(items, rows)).sum(1)
+        # A matrix product may round equal draws differently, but one that equals the first must tie with it.
+        differs = multipliers[:-1].ne(multipliers[:-1, :1]).transpose(0, 1).flatten(1).any(1)
+        last = unpack(multipliers[-1:], (problem.rows.n - 1) % WORD_ROWS + 1, torch.int8)
+        return forms.where(differs | last.ne(last[:, :1]).any(0), forms[:, :1]) * problem.amplitude[:, 0]
 
-    def product(self, a: Tensor, b: Tensor) -> Tensor:
-        return torch.bmm(a, b)
+    def _lower_products(
+        self, problem: Problem, draws: Draws, window: Window, progress: Progress
+    ) -> Iterator[tuple[slice, slice, Tensor]]:
+        """Some items and rows, and their Σⱼ uᵢⱼ drawsⱼ within the window, short of the amplitude."""
+        pending: Any = None
+        for place in places(problem, progress, window):
+            products = self._times_u(problem.part(*place[:3]), place, draws(place.items, place.columns), window)
+            if pending and pending[:2] == place[:2]:
+                pending[2].add_(products)
+                continue
+            yield from [pending] if pending else []
+            pending = place.items, place.rows, products.double()
+        yield from [pending] if pending else []
+
+    def witness(self, problem: Problem, progress: Progress, weights: Tensor | None = None) -> Tensor:
+        """Σⱼ wⱼ [k(yⱼ, x) tⱼ + ∇ k(yⱼ, x)] at each row x, whose own score is ignored."""
+
+        def term(part: Problem, place: Place, w: Tensor | None) -> Tensor:
+            tile = self.tile(part, place, for_vectors=True)
+            value, slope, _ = part.profile.derivatives(tile.r)
+            if w is not None:
+                value, slope = value * w.mT, slope * w.mT
+            return tile.times_m(slope).baddbmm(value, tile.y.s)
+
+        sweep = Sweep(term, problem, None if weights is None else weights[..., None])
+        return sweep.run(problem.rows.x.shape, progress) * (problem.gain / problem.length)
+
+    @torch.no_grad()
+    def pullback(self, problem: Problem, weights: Tensor | None, pull: Pull, progress: Progress) -> RowGradients:
+        """In the product form of csrc/common/pullback_forms.h.
+
+        The weights are those of the columns, (batch, m), or of the pairs, transposed: (batch, m, n).
+        """
+        sums, (off_diagonal, a, b, _) = RowGradients.zeros(problem), pull
+        for place in places(problem, progress):
+            (items, rows, columns, _), tile = place, self.tile(problem.part(*place[:3]), place, for_vectors=True)
+            r, scores, cross, metric, s, t = tile.r, tile.scores(), tile.cross(a, b), tile.metric, tile.x.s, tile.y.s
+            weight = torch.ones_like(r)
+            if weights is not None:
+                block = weights[items, columns]
+                weight *= block[:, None] if block.ndim == 2 else block[..., rows].mT
+            if off_diagonal and rows == columns:
+                weight.diagonal(0, 1, 2).zero_()
+            phi = value, slope, curvature = Derivatives(*(weight * each for each in problem.profile.derivatives(r)))
+            bend = a * b * curvature * metric
+            radial = curvature * cross - slope * scores + bend * problem.profile.twist(r)
+            inner = torch.baddbmm(slope.sum(2, keepdim=True) * s, slope, t, beta=int(b), alpha=-a)
+            if problem.metric:
+                in_x = tile.times_m(radial) + problem.times_precision(inner + 2 * a * b * tile.times_m(curvature))
+            else:
+                in_x = tile.times_m(radial + 2 * a * b * curvature) + inner
+            sums.x[items, rows] += in_x
+            sums.score[items, rows] += tile.times_m(slope).baddbmm(value, t, beta=int(b))
+            sums.value[items, rows] += stein_value(phi, scores, cross, a * b * metric).sum(2)
+            sums.bandwidth[items, rows] -= (radial * r + 2 * slope * cross + 4 * bend).sum(2)
+        length, scale = problem.length, problem.amplitude
+        x, score = sums.x.mul_(scale).div_(length), sums.score.mul_(scale).mul_(length)
+        return RowGradients(x, score, sums.value.mul_(scale[:, 0]), sums.bandwidth.mul_(scale[:, 0]))
+
+    def thin(self, summands: Sequence[Summand], m: int, progress: Progress) -> tuple[Tensor, Tensor]:
+        """Greedy thinning's (batch, m) indices for the sum, and its objective before the last pick."""
+        items = slices(summands[0].problem.batch, 1)
+        chosen = [self.columns([each.part(item) for each in summands]).greedy(m, progress) for item in items]
+        return torch.stack([indices for indices, _ in chosen]), torch.stack([cost for _, cost in chosen])
+
+    def columns(self, summands: Sequence[Summand]) -> Columns:
+        """Of the sum, for a batch of one."""
+
+        @torch.no_grad()
+        def column(row: int | None) -> Tensor:
+            others, total = slice(None) if row is None else slice(row, row + 1), torch.zeros(())
+            for problem, factor in summands:
+                values = (problem.profile.twin or self).paired(replace(problem, columns=problem.rows.part(others)))
+                total = total + (values if factor is None else values * factor * factor[:, others])
+            return total[0]
+
+        # Torch's exp and pow may round equal rows differently, so each defers to its first copy.
+        rows = torch.cat([values[0].detach() for summand in summands for values in summand.problem.rows], 1)
+        _, first, inverse = np.unique(rows.cpu().numpy(), return_index=True, return_inverse=True, axis=0)
+        return Columns(column(None), column, torch.from_numpy(first[inverse.ravel()]))
 
     def squared_distances(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         """(batch, n (n - 1) / 2), in any order, from direct differences of float64 rows; rounded to `dtype`."""

@@ -1,41 +1,45 @@
 """`torch.ops.stein_ext.*`. Each op has one batch dimension, checks its own input and picks its backend."""
 
-from stein_ext._ops.algebra import cholesky, eigenvalues, product
+from stein_ext._backends.linear import LinearProfile
+from stein_ext._backends.profiles import FLOAT32_POINTS, shape_of
+from stein_ext._backends.user_profile import UserProfile
+from stein_ext._ops.algebra import cholesky, eigenvalues, factorise, host_product, product
 from stein_ext._ops.covariance import covariance, estimate, has_correlations
 from stein_ext._ops.library import KernelArguments
 from stein_ext._ops.matrices import stein_gram, stein_matvec, stein_terms
 from stein_ext._ops.median import median_bandwidth
-from stein_ext._ops.particles import columns_of_sum, thin, thin_sum, thinned, witness
+from stein_ext._ops.particles import columns_of_sum, thin, thin_sum, witness
 from stein_ext._ops.pointwise import paired_values, witness_terms
 from stein_ext._ops.rbm import rbm_score
-from stein_ext._ops.shortcut import directly
 from stein_ext._ops.sums import cumulative_ksd, discrepancy, quadratic_forms, row_sums
-from stein_ext._ops.weights import Weighting
 
 __all__ = [
+    "FLOAT32_POINTS",
     "KernelArguments",
-    "Weighting",
+    "LinearProfile",
+    "UserProfile",
     "cholesky",
     "columns_of_sum",
     "covariance",
     "cumulative_ksd",
-    "directly",
     "discrepancy",
     "eigenvalues",
     "estimate",
+    "factorise",
     "has_correlations",
+    "host_product",
     "median_bandwidth",
     "paired_values",
     "product",
     "quadratic_forms",
     "rbm_score",
     "row_sums",
+    "shape_of",
     "stein_gram",
     "stein_matvec",
     "stein_terms",
     "thin",
     "thin_sum",
-    "thinned",
     "witness",
     "witness_terms",
 ]

@@ -6,9 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stein_ext._backends import select
+from stein_ext._backends.planning import plan
+from stein_ext._backends.problem import Call
 from stein_ext._ops.library import Gradients, define
 from stein_ext._util.checks import check_tensor
+from stein_ext._util.metric import Metric
 
 _SMALL = 32  # LAPACK uses one thread up to here
 
@@ -29,7 +31,7 @@ def product(a: Tensor, b: Tensor, backend: str) -> Tensor:
     check_tensor(b, "b", (len(a), a.shape[2], "m"), a)
     if a.dtype != torch.float64:
         raise TypeError(f"a must have the dtype float64, not {a.dtype}")
-    return select(backend, a.device).product(a, b)
+    return plan(Call("float64 product", a, backend)).product(a, b)
 
 
 def factors(matrix: np.ndarray, times: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
@@ -53,34 +55,55 @@ def eigenvalues(symmetric: np.ndarray) -> np.ndarray:
 
 def host_product(backend: str) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
     """`product` for two NumPy matrices."""
-    kernels = select(backend, torch.device("cpu"))
+    kernels = plan(Call("float64 product", torch.empty(1, 1, 1, device="cpu"), backend))
     return lambda a, b: kernels.product(torch.from_numpy(a)[None], torch.from_numpy(b)[None])[0].numpy()
 
 
-def _cholesky_gradients(wanted: set[str], upstream: Tensor, covariance: Tensor, backend: str) -> Gradients:
-    root, inverse = cholesky(covariance, backend).unbind(1)
+def _cholesky_gradients(wanted: set[str], upstream: Tensor, covariance: Tensor, *options: str) -> Gradients:
+    root, inverse = cholesky(covariance, *options).unbind(1)
     lower = (root.mT @ (upstream[:, 0] - inverse.mT @ upstream[:, 1] @ inverse.mT)).tril()
     return {"covariance": inverse.mT @ (lower + lower.tril(-1).mT) @ inverse / 2}
 
 
 @define(
-    "_cholesky(Tensor covariance, str backend='auto')",
-    fake=lambda covariance, _: covariance.new_empty(len(covariance), 2, *covariance.shape[1:]),
+    "_cholesky(Tensor covariance, str backend='auto', str name='covariance')",
+    fake=lambda covariance, *_: covariance.new_empty(len(covariance), 2, *covariance.shape[1:]),
     backward=_cholesky_gradients,
 )
-def cholesky(covariance: Tensor, backend: str) -> Tensor:
+def cholesky(covariance: Tensor, backend: str, name: str) -> Tensor:
     """(batch, 2, d, d): L and L⁻¹, where covariance = LLᵀ."""
     times, results = host_product(backend), []
     for matrix in covariance.detach().cpu().numpy():
         spread = np.sqrt(np.diagonal(matrix))
         correlations = matrix / spread / spread[:, None]
         if np.abs(correlations - correlations.T).max() > 1e-5:
-            raise ValueError("covariance must be symmetric positive definite, but is not symmetric")
+            raise ValueError(f"{name} must be symmetric positive definite, but is not symmetric")
         try:
             root, inverse = factors((correlations + correlations.T) / 2, times)
         except np.linalg.LinAlgError:
             root = np.zeros(matrix.shape)
         if not np.diagonal(root).min() > 1e-7:
-            raise ValueError("covariance must be positive definite, but is singular or has a negative eigenvalue")
+            pivots, failed = torch.linalg.cholesky_ex(torch.from_numpy(correlations))
+            size = int(failed) or 1 + int(pivots.diagonal().argmin())
+            raise ValueError(f"{name} must be positive definite, but its leading {size} × {size} block is not")
         results.append((root * spread[:, None], inverse / spread))
     return torch.from_numpy(np.array(results)).to(covariance.device)
+
+
+def factorise(preconditioner: Tensor, device: torch.device, backend: str) -> Metric:
+    """Checks it too. The result is differentiable."""
+    matrix, shape = preconditioner.to("cpu", torch.float64), tuple(preconditioner.shape)
+    if not shape or 0 in shape or shape not in (shape[:1], shape[:1] * 2):
+        raise ValueError(f"preconditioner must have shape (d, d) or (d,), not {shape}")
+    values = matrix.detach().numpy()
+    diagonal = values if matrix.ndim == 1 else np.diagonal(values)
+    if not np.isfinite(values).all():
+        raise ValueError("preconditioner must be finite, but has a NaN or an infinite entry")
+    if diagonal.min() <= 0:
+        raise ValueError(f"preconditioner must be positive definite, but has {diagonal.min()} on its diagonal")
+    if diagonal.min() < 1e-60 or diagonal.max() > 1e60:
+        raise ValueError("preconditioner must have its diagonal between 1e-60 and 1e+60")
+    if matrix.ndim == 1:
+        return Metric.of(1 / matrix, matrix.rsqrt(), device)
+    whitener = cholesky(matrix[None], backend, "preconditioner")[:, 1]
+    return Metric.of(product(whitener.mT, whitener, backend)[0], whitener[0], device)

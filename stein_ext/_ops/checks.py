@@ -8,18 +8,20 @@ from torch import Tensor
 
 from stein_ext._backends.problem import Problem, Sample
 from stein_ext._backends.profiles import shape_of
+from stein_ext._ops.algebra import factorise
 from stein_ext._ops.library import KernelArguments
 from stein_ext._util.checks import check_bandwidths, check_finite, check_tensor, is_finite, overflow_error
-from stein_ext._util.metric import Metric, factorise
+from stein_ext._util.metric import Metric
+from stein_ext._util.run import Run
 
 
-def metric_for(preconditioner: Tensor | None, x: Tensor) -> Metric | None:
+def metric_for(preconditioner: Tensor | None, x: Tensor, backend: str) -> Metric | None:
     if preconditioner is None:
         return None
     d = x.shape[-1]
     if preconditioner.shape not in ((d,), (d, d)):
         raise ValueError(f"preconditioner has shape {tuple(preconditioner.shape)}, but x has {d} columns")
-    return factorise(preconditioner, x.device)
+    return factorise(preconditioner, x.device, backend)
 
 
 def _sample(x: Tensor, score: Tensor, names: tuple[str, str]) -> Sample:
@@ -30,20 +32,26 @@ def _sample(x: Tensor, score: Tensor, names: tuple[str, str]) -> Sample:
     return sample
 
 
-def _beside(bandwidth: Tensor, x: Tensor) -> Tensor:
-    if bandwidth.device == x.device:
-        return bandwidth.double().contiguous()
-    if bandwidth.is_cpu and len(values := set(bandwidth.tolist())) == 1:  # a copy would wait for the card
-        return x.new_full(bandwidth.shape, values.pop(), dtype=torch.float64)
+def _bandwidths(bandwidth: Tensor | float, x: Tensor, is_constant: bool = True) -> Tensor:
+    """Checked, and in float64 beside `x`."""
+    if not isinstance(bandwidth, Tensor):
+        return x.new_full(x.shape[:1], bandwidth, dtype=torch.float64)
+    check_tensor(bandwidth, "bandwidth", x.shape[:1])
+    check_bandwidths(bandwidth, x)
+    if bandwidth.is_cpu and not x.is_cpu and is_constant and len(values := set(bandwidth.tolist())) == 1:
+        return _bandwidths(values.pop(), x)  # a copy would wait for the card
     return bandwidth.to(x.device, torch.float64).contiguous()
 
 
-def is_same(a: Tensor, b: Tensor) -> bool:
-    return a is b or (a.data_ptr(), a.shape, a.stride(), a.dtype) == (b.data_ptr(), b.shape, b.stride(), b.dtype)
+def is_same(a: Tensor, b: Tensor, kernel: KernelArguments) -> bool:
+    """Where autograd follows the torch operations, two views of one array may differ in their gradients."""
+    if a is b or not isinstance(kernel.profile, str):
+        return a is b
+    return (a.data_ptr(), a.shape, a.stride(), a.dtype) == (b.data_ptr(), b.shape, b.stride(), b.dtype)
 
 
 def make_problem(
-    x: Tensor, score: Tensor, kernel: KernelArguments, y: Tensor | None = None, score_y: Tensor | None = None
+    x: Tensor, score: Tensor, kernel: KernelArguments, run: Run, y: Tensor | None = None, score_y: Tensor | None = None
 ) -> Problem:
     bandwidth, preconditioner, profile, c, beta = kernel
     check_tensor(x, "x", ("batch", "n", "d"))
@@ -53,18 +61,18 @@ def make_problem(
         columns = _sample(y, score_y, ("y", "score_y"))
     elif y is not None or score_y is not None:
         raise ValueError("y and score_y must be given together")
-    check_tensor(bandwidth, "bandwidth", x.shape[:1])
-    check_bandwidths(bandwidth, x)
-    c, beta = shape_of(profile, c, beta)
-    metric = metric_for(preconditioner, x)
-    stretch = c * (metric.stretch if metric else 1)
-    return Problem(rows, columns, _beside(bandwidth, x), profile, beta, c ** (2 * beta), stretch, metric)
+    is_built_in = isinstance(profile, str)  # its gradients are then other ops' work
+    bandwidths, (shape, stretch, gain) = _bandwidths(bandwidth, x, is_built_in), shape_of(profile, c, beta)
+    if is_built_in and preconditioner is not None:
+        preconditioner = preconditioner.detach()
+    metric = metric_for(preconditioner, x, run.backend)
+    return Problem(rows, columns, bandwidths, shape, gain, stretch * (metric.stretch if metric else 1), metric)
 
 
-def make_witness_problem(x: Tensor, score: Tensor, at: Tensor, kernel: KernelArguments) -> Problem:
+def make_witness_problem(x: Tensor, score: Tensor, at: Tensor, kernel: KernelArguments, run: Run) -> Problem:
     """The rows are the points `at`, whose scores it ignores."""
-    problem = make_problem(x, score, kernel)
-    if is_same(at, x):
+    problem = make_problem(x, score, kernel, run)
+    if is_same(at, x, kernel):
         return problem
     check_tensor(at, "at", (len(x), "m", x.shape[2]), x)
     check_finite(at, "at")

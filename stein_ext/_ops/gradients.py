@@ -7,11 +7,11 @@ from torch import Tensor
 
 from stein_ext._ops.library import Gradients, KernelArguments
 from stein_ext._ops.pullbacks import discrepancy_backward, matrix_backward, sample_gradients, witness_backward
+from stein_ext._ops.weights import largest_of
+from stein_ext._util.run import Run
 
 
-def _unpacked(
-    wanted: set[str], packed: Tensor, bandwidth: Tensor, position: str = "x", score: str = "score"
-) -> Gradients:
+def _unpacked(wanted: set[str], packed: Tensor, bandwidth: Any, position: str = "x", score: str = "score") -> Gradients:
     d = packed.shape[2] // 2 - 1
     gradients = {position: packed[..., :d], score: packed[..., d:-2]}
     if "bandwidth" in wanted:  # it may be on the host, which would then have to wait
@@ -30,12 +30,12 @@ def discrepancy_gradients(
 ) -> Gradients:
     if wanted <= {"x", "score"}:
         return dict(
-            zip(("x", "score"), sample_gradients(upstream, x, score, weights, *kernel, *options).unbind(1), strict=True)
+            zip(("x", "score"), sample_gradients(upstream, x, score, weights, kernel, *options).unbind(1), strict=True)
         )
-    packed = discrepancy_backward(upstream, x, score, weights, *kernel, *options)
+    packed = discrepancy_backward(upstream, x, score, weights, kernel, *options)
     gradients = _unpacked(wanted, packed, kernel.bandwidth)
     if weights is not None:
-        gradients["weights"] = (packed[..., -2] / weights.amax(1, keepdim=True)).to(weights.dtype)
+        gradients["weights"] = (packed[..., -2] / largest_of(weights)).to(weights.dtype)
     return gradients
 
 
@@ -54,15 +54,15 @@ def matvec_gradients(
     gradients: Gradients = {}
     if wanted & {"y", "score_y"}:
         transposed = (upstream.mT, None) if v is None else (v, upstream)
-        packed = matrix_backward(*transposed, y, score_y, x, score, *kernel, *options)
+        packed = matrix_backward(*transposed, y, score_y, x, score, kernel, *options)
         gradients = _unpacked(wanted, packed, kernel.bandwidth, "y", "score_y")
     if (wanted & {"x", "score", "bandwidth"}) - gradients.keys():
         gradients |= _unpacked(
-            wanted, matrix_backward(upstream, v, x, score, y, score_y, *kernel, *options), kernel.bandwidth
+            wanted, matrix_backward(upstream, v, x, score, y, score_y, kernel, *options), kernel.bandwidth
         )
     if "v" in wanted:
         samples = (x, score, None, None) if y is None else (y, score_y, x, score)
-        gradients["v"] = torch.ops.stein_ext.stein_matvec(upstream, *samples, *kernel, *options)
+        gradients["v"] = torch.ops.stein_ext.stein_matvec(upstream, *samples, *kernel, *options[0][:2])
     return gradients
 
 
@@ -77,13 +77,11 @@ def witness_gradients(
     score: Tensor,
     at: Tensor,
     kernel: KernelArguments,
-    backend: str,
-    progress: bool | None,
+    run: Run,
     weights: Tensor | None,
-    check_finite: bool,
 ) -> Gradients:
     def pulled(in_at: bool) -> Tensor:
-        return witness_backward(upstream, x, score, at, *kernel, in_at, backend, progress, weights, check_finite)
+        return witness_backward(upstream, x, score, at, kernel, in_at, run, weights)
 
     gradients = _unpacked(wanted, pulled(True), kernel.bandwidth, "at", "") if "at" in wanted else {}
     if wanted - gradients.keys():

@@ -1,4 +1,4 @@
-"""The private names of torch that the ops use, all in one place.
+"""The private names of torch that the ops use.
 
 With them, an op's derivatives work under torch.func and torch.compile, and a plain call takes a short cut. If a torch
 lacks one, `PRIVATE` is None, and `library.py` gives the values and ordinary autograd through the public API.
@@ -19,7 +19,7 @@ class Private(NamedTuple):
     in_forward_mode: Callable[[], bool]
     below_autograd: Callable[[], Any]
     is_plain: Callable[[Any], bool]  # of a call's dispatch keys
-    is_unobserved: Callable[[Any, Any], bool]  # whether no transform, mode or autograd would act on an op of these
+    is_unobserved: Callable[[list[Any]], bool]  # whether no transform, mode or autograd would act on an op of these
 
 
 def _find() -> Private | None:
@@ -37,14 +37,14 @@ def _find() -> Private | None:
         usual = bits("BackendSelect", "ADInplaceOrView")
         keys_of, included = torch._C._dispatch_keys, torch._C._dispatch_tls_local_include_set
 
-        def is_unobserved(x: Any, y: Any) -> bool:
-            return (
-                not ((x.requires_grad or y.requires_grad) and torch.is_grad_enabled())
-                and keys_of(x).raw_repr() in tensors
-                and keys_of(y).raw_repr() in tensors
-                and included().raw_repr() == usual
-                and forward_ad._current_level < 0
-            )
+        def is_unobserved(arguments: list[Any]) -> bool:
+            records = torch.is_grad_enabled()
+            for each in arguments:
+                if isinstance(each, torch.Tensor) and (
+                    (records and each.requires_grad) or keys_of(each).raw_repr() not in tensors
+                ):
+                    return False
+            return included().raw_repr() == usual and forward_ad._current_level < 0
 
         private = Private(
             single_level_function=_SingleLevelFunction,

@@ -7,8 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stein_ext._backends.profiles import Profile
 from stein_ext._ops.internals import PRIVATE, Private
-from stein_ext._util.waits import waiting_once
+from stein_ext._util import waits
+from stein_ext._util.checks import is_concrete
+from stein_ext._util.run import Run
 
 _library = torch.library.Library("stein_ext", "DEF")
 
@@ -22,38 +25,54 @@ Backward = Callable[..., Gradients]
 KERNEL = "Tensor bandwidth, Tensor? preconditioner, str profile, float c, float beta"
 SAMPLES = f"Tensor x, Tensor score, Tensor? y, Tensor? score_y, {KERNEL}"
 OPTIONS = "str backend='auto', bool? progress=None"
-CHECK = "bool check_finite=True"  # a schema's last argument, if it has it. Its implementation does not get it
+CHECK = "bool check_finite=True"  # a schema's last argument, if it has it
 # An op may wait for the card, so torch.compile must keep it out of CUDA graphs.
 _TAGS = [torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else []
 
 
 class KernelArguments(NamedTuple):
-    """A schema's `KERNEL`. The functions behind an op get it as one argument."""
+    """A schema's `KERNEL`. Only a call that torch does not dispatch can take a number, or a profile with no name."""
 
-    bandwidth: Tensor
+    bandwidth: Tensor | float
     preconditioner: Tensor | None
-    profile: str
-    c: float
-    beta: float
+    profile: str | Profile
+    c: float = 1.0
+    beta: float = -0.5
 
 
 class _Schema:
+    """An op with a `KERNEL` is written and called with that as one argument, and with its options as one `Run`."""
+
     def __init__(self, signature: str) -> None:
         self.name, arguments = signature.removesuffix(")").split("(")
         entries = [entry.split()[1].partition("=") for entry in arguments.split(", ")]
         self.names = [name for name, _, _ in entries]
         self.defaults = tuple(ast.literal_eval(default or "None") for _, _, default in entries)
+        self.has_switch, self.has_kernel = "check_finite" in self.names, "bandwidth" in self.names
+        if self.has_kernel:
+            self.kernel, self.run = self.names.index("bandwidth"), self.names.index("backend") - 4
+
+    def gathered(self, given: tuple[Any, ...]) -> tuple[list[Any], bool]:
+        """From torch's arguments, whose trailing defaults it leaves out; and `check_finite`."""
+        arguments = [*given, *self.defaults[len(given) :]]
+        check_finite = arguments.pop() if self.has_switch else True
+        if self.has_kernel:
+            kernel, run = slice(self.kernel, self.kernel + 5), slice(self.run, self.run + 2)
+            arguments[kernel] = [KernelArguments(*arguments[kernel])]
+            arguments[run] = [Run(arguments[self.run], arguments[self.run + 1], check_finite)]
+        return arguments, check_finite
+
+    def spread(self, arguments: tuple[Any, ...]) -> list[Any]:
+        (bandwidth, *kernel), run = arguments[self.kernel], arguments[self.run]
+        if isinstance(bandwidth, float):
+            batch = arguments[self.names.index("x")].shape[:1]
+            bandwidth = torch.full(batch, bandwidth, dtype=torch.float64, device="cpu")
+        flat = [*arguments[: self.kernel], bandwidth, *kernel, *arguments[self.kernel + 1 : self.run], *run[:2]]
+        return [*flat, *arguments[self.run + 1 :], *run[2 : 2 + self.has_switch]]
 
     def adapted(self, function: Callable[..., Any], leading: int = 0) -> Callable[..., Any]:
-        """Takes `leading` arguments and then the op's, whose trailing defaults torch leaves out."""
-        defaults = (None,) * leading + self.defaults
-        if "bandwidth" not in self.names:
-            return lambda *given: function(*given, *defaults[len(given) :])
-        start = leading + self.names.index("bandwidth")
-        stop = start + len(KernelArguments._fields)
-        return lambda *given: function(
-            *given[:start], KernelArguments(*given[start:stop]), *given[stop:], *defaults[len(given) :]
-        )
+        """Takes `leading` arguments, and then torch's."""
+        return lambda *given: function(*given[:leading], *self.gathered(given[leading:])[0])
 
 
 def _any_requires_grad(arguments: tuple[Any, ...]) -> bool:
@@ -131,27 +150,46 @@ def _vmap_rule(op: Op, names: list[str]) -> Callable[..., tuple[Tensor, int]]:
     return rule
 
 
-def _with_one_wait(implementation: Op, has_switch: bool) -> Op:
-    def compute(*arguments: Any) -> Tensor:
-        given, check_finite = (arguments[:-1], arguments[-1]) if has_switch else (arguments, True)
-        return waiting_once(lambda: implementation(*given), given[0], check_finite)
+def _routed(schema: _Schema, op: Op, implementation: Op, defers: bool) -> Op:
+    """Past the dispatcher, where nothing of torch's is there to see the op, or where it could not carry the profile."""
 
-    return compute
+    def call(*arguments: Any) -> Tensor:
+        kernel, run = arguments[schema.kernel], arguments[schema.run]
+        if isinstance(kernel.profile, str):
+            if torch.compiler.is_compiling() or not (PRIVATE and PRIVATE.is_unobserved([*arguments, *kernel[:2]])):
+                return op(*schema.spread(arguments))
+        elif torch.compiler.is_compiling():
+            quiet = [run.quiet() if index == schema.run else each for index, each in enumerate(arguments)]
+            return implementation(*quiet) if kernel.profile.twin else torch.compiler.disable(call)(*arguments)
+        elif not all(
+            is_concrete(each) for each in (*arguments, *kernel, *kernel.profile.parameters) if isinstance(each, Tensor)
+        ):
+            with waits.apart(blind=True):
+                return implementation(*arguments)
+        if defers and waits.needs_scope(arguments[0], run.check_finite):
+            return waits.waiting_once(lambda: implementation(*arguments), arguments[0], run.check_finite)
+        return implementation(*arguments)
+
+    return call
 
 
 def define(signature: str, *, fake: Op, backward: Backward | None = None, defers: bool = True) -> Callable[[Op], Op]:
-    """Decorates the implementation of `stein_ext::signature`, and returns the op in its place.
+    """Decorates the implementation of `stein_ext::signature`, and returns the way to call it.
 
     If it `defers` its checks, as `_util.waits` describes, it must be safe to run on any values.
     """
     schema = _Schema(signature)
 
     def register(implementation: Op) -> Op:
+        def compute(*given: Any) -> Tensor:
+            arguments, check_finite = schema.gathered(given)
+            if defers and waits.needs_scope(given[0], check_finite):
+                return waits.waiting_once(lambda: implementation(*arguments), given[0], check_finite)
+            return implementation(*arguments)
+
         _library.define(f"{signature} -> Tensor", tags=_TAGS)
-        if defers:
-            implementation = _with_one_wait(implementation, signature.endswith(f"{CHECK})"))
         op, name = getattr(torch.ops.stein_ext, schema.name).default, f"stein_ext::{schema.name}"
-        compute, pull_back = schema.adapted(implementation), backward and schema.adapted(backward, leading=2)
+        pull_back = backward and schema.adapted(backward, leading=2)
         _library.impl(schema.name, compute, "CompositeExplicitAutograd")
         torch.library.register_fake(name, schema.adapted(fake), lib=_library)
         torch.library.register_vmap(name, _vmap_rule(op, schema.names), lib=_library)
@@ -159,7 +197,7 @@ def define(signature: str, *, fake: Op, backward: Backward | None = None, defers
             _register_public_autograd(schema, compute, pull_back)
         else:
             _register_autograd(schema, op, compute, pull_back, PRIVATE)
-        return op
+        return _routed(schema, op, implementation, defers) if schema.has_kernel else op
 
     return register
 

@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stein_ext._backends import select
+from stein_ext._backends.planning import plan
 from stein_ext._backends.problem import Problem
 from stein_ext._ops.checks import make_problem, without_overflow
 from stein_ext._ops.gradients import gram_gradients, matvec_gradients
 from stein_ext._ops.library import OPTIONS, SAMPLES, KernelArguments, Op, define
 from stein_ext._util.checks import check_finite, check_tensor
 from stein_ext._util.memory import check_fits
-from stein_ext._util.progress import Progress
+from stein_ext._util.run import Run
 
 
 def _define_dense(name: str, layers: tuple[int, ...]) -> Op:
@@ -25,18 +25,18 @@ def _define_dense(name: str, layers: tuple[int, ...]) -> Op:
         y: Tensor | None,
         score_y: Tensor | None,
         kernel: KernelArguments,
-        backend: str,
-        progress: bool | None,
+        run: Run,
     ) -> Tensor:
-        problem = make_problem(x, score, kernel, y, score_y)
-        kernels = select(backend, x.device)
+        problem = make_problem(x, score, kernel, run, y, score_y)
 
         def compute(problem: Problem) -> Tensor:
             n, m = problem.rows.n, problem.columns.n
             size = len(x) * max(layers, default=1) * n * m * problem.rows.x.element_size()
             check_fits(size, x.device, f"{name} of {n} × {m}", "; stein_matvec and ksd never form the matrix")
-            with Progress(name, progress) as bar:
-                return kernels.dense(problem, bool(layers), bar)
+            with run.bar(name) as bar:
+                return plan(problem.call("terms" if layers else "matrix", run.backend)).dense(
+                    problem, bool(layers), bar
+                )
 
         return without_overflow(compute, problem, x.dtype)
 
@@ -61,24 +61,22 @@ def stein_matvec(
     y: Tensor | None,
     score_y: Tensor | None,
     kernel: KernelArguments,
-    backend: str,
-    progress: bool | None,
+    run: Run,
 ) -> Tensor:
     """(batch, n, b): U v, for v of (batch, m, b)."""
-    problem = make_problem(x, score, kernel, y, score_y)
+    problem = make_problem(x, score, kernel, run, y, score_y)
     m = problem.columns.n
     if v.ndim == 3 and v.shape[1] != m:
         raise ValueError(f"v has {v.shape[1]} rows, but the matrix has {m} columns")
     check_tensor(v, "v", (len(x), m, "b"), x)
     check_finite(v, "v")
     check_fits(12 * len(x) * problem.rows.n * v.shape[2], x.device, f"a product of {problem.rows.n} × {v.shape[2]}")
-    kernels = select(backend, x.device)
     # Each column is brought near 1 by a power of two, so that its products neither overflow nor vanish.
-    scale = v.abs().amax(1, keepdim=True).clamp_(min=torch.finfo(v.dtype).tiny).log2_().floor_().sub_(1).exp2_()
-    scale.clamp_(min=torch.finfo(v.dtype).tiny)
+    tiny = torch.finfo(v.dtype).tiny
+    scale = v.detach().abs().amax(1, keepdim=True).clamp(min=tiny).log2_().floor_().sub_(1).exp2_().clamp(min=tiny)
 
     def compute(problem: Problem) -> Tensor:
-        with Progress("stein_matvec", progress) as bar:
-            return kernels.matvec(problem, v / scale, bar).mul_(scale)
+        with run.bar("stein_matvec") as bar:
+            return plan(problem.call("product", run.backend)).matvec(problem, v / scale, bar).mul_(scale)
 
     return without_overflow(compute, problem, x.dtype)

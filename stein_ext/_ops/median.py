@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stein_ext._backends import Backend, select
-from stein_ext._backends.compact import CpuCompact, Task
+from stein_ext._backends.compact import Task
+from stein_ext._backends.planning import plan
+from stein_ext._backends.problem import Call
 from stein_ext._ops.checks import metric_for
 from stein_ext._ops.library import CHECK, define
 from stein_ext._util import waits
@@ -18,8 +19,7 @@ from stein_ext._util.metric import Metric
 from stein_ext._util.ranges import cut, slices
 from stein_ext._util.spacing import evenly_spaced_rows, robust_centre
 
-_PROBES, _STEP_WORK = 8192, 2**27
-_FEWEST_ROWS, _FEWEST_COLUMNS = 8, 24  # at which products beat direct differences
+_PROBES, _STEP_WORK, _FEWEST_STEP_COLUMNS = 8192, 2**27, 24
 
 
 def _median_root(squares: Tensor) -> Tensor:
@@ -41,16 +41,16 @@ def _median_on_a_device(squares: Tensor) -> Tensor:
     return squares.sort().values.gather(1, middles).sqrt_().mean(1)
 
 
-def _squared_distances(points: Tensor, kernels: Backend, dtype: torch.dtype) -> Tensor:
+def _squared_distances(points: Tensor, kernels: Any, dtype: torch.dtype) -> Tensor:
     """A few columns at a time, which stay in the cache and leave room for Ctrl-C."""
-    first, *rest = points.split(max(_FEWEST_COLUMNS, _STEP_WORK // (len(points) * points.shape[1] ** 2)), 2)
+    first, *rest = points.split(max(_FEWEST_STEP_COLUMNS, _STEP_WORK // (len(points) * points.shape[1] ** 2)), 2)
     squares = kernels.squared_distances(first, torch.float64 if rest else dtype)
     for part in rest:
         squares += kernels.squared_distances(part, torch.float64)
     return squares.to(dtype)
 
 
-def _median_on_the_host(points: Tensor, kernels: Backend, dtype: torch.dtype) -> Tensor:
+def _median_on_the_host(points: Tensor, kernels: Any, dtype: torch.dtype) -> Tensor:
     # Selecting among float32 is twice as fast, and as good unless the squares leave its range.
     for precision in dict.fromkeys([dtype, torch.float64]):
         squares = _squared_distances(points, kernels, precision)
@@ -85,7 +85,7 @@ def _median_by_products(x: Tensor, compact: Any) -> float | None:
     None where the bracket is too full, as with far outliers or many ties.
     """
     (n, d), rows = x.shape, x.contiguous()[None]
-    squares = compact.run(Task("distances", rows, rows, "rbf", 0.0, 1.0, 1.0), False).numpy()
+    squares = compact.run(Task("distances", rows, rows), False).numpy()
     # The centre lies among the points, so no norm exceeds the largest distance. This is over ten deviations.
     error = torch.finfo(x.dtype).eps * (32 + 2 * math.sqrt(d / 128)) * float(squares.max())
     half, is_odd = len(squares) // 2, len(squares) % 2 == 1
@@ -119,12 +119,7 @@ def _median_by_products(x: Tensor, compact: Any) -> float | None:
 
 
 def _whitened(rows: Tensor, metric: Metric) -> Tensor:
-    centred, whitener = rows - robust_centre(rows)[:, None], metric.whitener / metric.stretch
-    if whitener.ndim == 1:
-        return centred * whitener
-    # By einsum: equal rows must stay equal, and the bits must not depend on the threads.
-    whitened = np.einsum("bnk,ak->bna", centred.cpu().numpy(), whitener.cpu().numpy())
-    return torch.from_numpy(whitened).to(rows.device)
+    return metric.apply_in_order(metric.whitener / metric.stretch, rows - robust_centre(rows)[:, None])
 
 
 @define(
@@ -141,10 +136,10 @@ def median_bandwidth(x: Tensor, preconditioner: Tensor | None, max_points: int, 
         raise ValueError("the median bandwidth needs at least 2 points; pass a number as the bandwidth")
     check_fits(4 * n * n * (1 if x.is_cpu else 4), x.device, f"the median of {n:,} points", "; lower max_points")
     rows = x if n == x.shape[1] else evenly_spaced_rows(x, n)
-    metric, kernels = metric_for(preconditioner, x), select(backend, x.device)
-    if len(x) == 1 and isinstance(kernels.compact, CpuCompact) and n >= _FEWEST_ROWS and x.shape[2] >= _FEWEST_COLUMNS:
+    metric = metric_for(preconditioner, x, backend)
+    if compact := plan(Call("small distances", rows, backend)):
         points = _whitened(rows.double(), metric) if metric else rows
-        if (value := _median_by_products(points[0], kernels.compact)) is not None and is_finite(
+        if (value := _median_by_products(points[0], compact)) is not None and is_finite(
             result := x.new_tensor([value])
         ):
             return result
@@ -154,6 +149,7 @@ def median_bandwidth(x: Tensor, preconditioner: Tensor | None, max_points: int, 
     for items in cut(len(x), max(1, 2 ** (21 if x.is_cpu else 25) // (n * n))):
         points = rows[items.start : items.stop].double()
         points = _whitened(points, metric) if metric else points
+        kernels = plan(Call("distances", points, backend))
         if waits.is_remote(x):
             medians.append(_median_on_a_device(kernels.squared_distances(points, torch.float64)))
         else:

@@ -1,22 +1,23 @@
 """The ops that move or choose points."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from stein_ext._backends import select
+from stein_ext._backends.planning import plan
 from stein_ext._backends.problem import Problem, Summand
+from stein_ext._backends.twin import Twin
 from stein_ext._ops.checks import is_same, make_problem, make_witness_problem, without_overflow
+from stein_ext._ops.compact import compactly
 from stein_ext._ops.gradients import witness_gradients
 from stein_ext._ops.library import CHECK, KERNEL, OPTIONS, KernelArguments, define
-from stein_ext._ops.shortcut import compactly
 from stein_ext._ops.weights import with_relative_weights
 from stein_ext._util.checks import ResultOverflowError, is_finite
 from stein_ext._util.greedy import Columns
 from stein_ext._util.memory import check_fits
-from stein_ext._util.progress import Progress
+from stein_ext._util.run import Run
 
 
 @define(
@@ -29,22 +30,23 @@ def witness(
     score: Tensor,
     at: Tensor,
     kernel: KernelArguments,
-    backend: str,
-    progress: bool | None,
+    run: Run,
     weights: Tensor | None,
 ) -> Tensor:
     """(batch, m, d): meanⱼ wⱼ [k(xⱼ, z) sⱼ + ∇ k(xⱼ, z)] at each row z of `at`."""
-    others = None if weights is None and is_same(at, x) else at
-    if (field := compactly("witness", x, score, kernel, backend, progress, at=others, weights=weights)) is not None:
+    others = None if weights is None and is_same(at, x, kernel) else at
+    if (field := compactly("witness", x, score, kernel, run, at=others, weights=weights)) is not None:
         return field
-    problem, weights, largest = with_relative_weights(make_witness_problem(x, score, at, kernel), weights, "weights")
+    problem, weights, largest = with_relative_weights(
+        make_witness_problem(x, score, at, kernel, run), weights, "weights"
+    )
 
     def compute(problem: Problem) -> Tensor:
-        with Progress("witness", progress) as bar:
-            sums = select(backend, x.device).witness(problem, bar, weights).div_(x.shape[1])
+        with run.bar("witness") as bar:
+            sums = plan(problem.call("witness", run.backend)).witness(problem, bar, weights).div_(x.shape[1])
         return sums if weights is None else sums.mul_(largest[..., None])
 
-    return without_overflow(compute, problem, x.dtype).clone(memory_format=torch.contiguous_format)
+    return without_overflow(compute, problem.for_pullbacks(), x.dtype).clone(memory_format=torch.contiguous_format)
 
 
 @define(
@@ -52,35 +54,34 @@ def witness(
     fake=lambda x, score, m, *_: x.new_empty(x.shape[0], m, dtype=torch.int64),
     defers=False,
 )
-def thin(x: Tensor, score: Tensor, m: int, kernel: KernelArguments, backend: str, progress: bool | None) -> Tensor:
+def thin(x: Tensor, score: Tensor, m: int, kernel: KernelArguments, run: Run) -> Tensor:
     """(batch, m): the indices of greedy Stein thinning."""
-    return thin_sum([(x, score, kernel, None)], m, backend, progress)
+    return thin_sum([(x, score, kernel, None)], m, run)
 
 
 # A sum of Stein kernels. Each has its points, scores, kernel, and float64 factor for each row.
 Terms = Sequence[tuple[Tensor, Tensor, KernelArguments, Tensor | None]]
 
 
-def _summands(terms: Terms) -> list[Summand]:
-    return [Summand(make_problem(x, score, kernel), factor) for x, score, kernel, factor in terms]
+def _planned(terms: Terms, run: Run) -> tuple[Any, list[Summand]]:
+    """The twin takes the whole sum if it must take any term."""
+    summands = [Summand(make_problem(x, score, kernel, run), factor) for x, score, kernel, factor in terms]
+    engines = [plan(summand.problem.call("thinning", run.backend)) for summand in summands]
+    return Twin() if any(isinstance(engine, Twin) for engine in engines) else engines[0], summands
 
 
-def thin_sum(terms: Terms, m: int, backend: str, progress: bool | None) -> Tensor:
-    x = terms[0][0]
-    return thinned(partial(select(backend, x.device).thin, _summands(terms)), x, m, progress)
-
-
-def columns_of_sum(terms: Terms, backend: str) -> Columns:
-    return select(backend, terms[0][0].device).columns(_summands(terms))
-
-
-def thinned(run: Callable[[int, Progress], tuple[Tensor, Tensor]], x: Tensor, m: int, progress: bool | None) -> Tensor:
-    """The indices from `run`, between the checks of `m` and of its objective."""
+def thin_sum(terms: Terms, m: int, run: Run) -> Tensor:
+    (engine, summands), x = _planned(terms, run), terms[0][0]
     if m < 1:
         raise ValueError(f"m must be at least 1, not {m}")
     check_fits(8 * len(x) * m, x.device, f"m={m:,}")
-    with Progress("thinning", progress) as bar:
-        indices, objective = run(m, bar)
+    with run.bar("thinning") as bar:
+        indices, objective = engine.thin(summands, m, bar)
     if not is_finite(objective):
         raise ResultOverflowError("the Stein kernel overflows torch.float64: rescale the points and scores")
     return indices
+
+
+def columns_of_sum(terms: Terms, run: Run) -> Columns:
+    engine, summands = _planned(terms, run)
+    return engine.columns(summands)

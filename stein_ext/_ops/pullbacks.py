@@ -3,20 +3,21 @@ and in its score, then in its relative weight, and its share of h ∂/∂h."""
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from stein_ext._backends import Backend, select
+from stein_ext._backends import direct
+from stein_ext._backends.planning import plan
 from stein_ext._backends.problem import Problem, Pull, RowGradients, Sample
 from stein_ext._ops.checks import make_problem, make_witness_problem, without_overflow
+from stein_ext._ops.compact import compactly
 from stein_ext._ops.library import CHECK, KERNEL, OPTIONS, SAMPLES, KernelArguments, define
-from stein_ext._ops.shortcut import compactly
 from stein_ext._ops.weights import Weighting, with_relative_weights
 from stein_ext._util.checks import check_finite, check_tensor
 from stein_ext._util.progress import Progress
 from stein_ext._util.ranges import cut
+from stein_ext._util.run import Run
 from stein_ext._util.sums import running_total, total
 
 _BLOCK_VALUES = 2**21  # of the pairs' weights, held at once
@@ -29,6 +30,11 @@ def _like(x: Tensor) -> Tensor:
 def _check_upstream(upstream: Tensor, shape: tuple[int | str, ...], x: Tensor) -> None:
     check_tensor(upstream, "the upstream gradient", shape, x)
     check_finite(upstream if upstream.ndim > 1 else upstream[:, None], "the upstream gradient")
+
+
+def _pulled(problem: Problem, weights: Tensor | None, pull: Pull, run: Run, progress: Progress) -> RowGradients:
+    problem = problem.for_pullbacks()
+    return plan(problem.call(pull.operation, run.backend)).pullback(problem, weights, pull, progress)
 
 
 def _packed(compute: Callable[[Problem], RowGradients], problem: Problem, like: Tensor) -> Tensor:
@@ -52,10 +58,9 @@ def discrepancy_backward(
     weights: Tensor | None,
     kernel: KernelArguments,
     statistic: str,
-    backend: str,
-    progress: bool | None,
+    run: Run,
 ) -> Tensor:
-    problem, compute = _statistic_pullback(upstream, x, score, weights, kernel, statistic, backend, progress, True)
+    problem, compute = _statistic_pullback(upstream, x, score, weights, kernel, statistic, run, True)
     return _packed(compute, problem, x)
 
 
@@ -66,27 +71,23 @@ def _statistic_pullback(
     weights: Tensor | None,
     kernel: KernelArguments,
     statistic: str,
-    backend: str,
-    progress: bool | None,
+    run: Run,
     in_everything: bool,
 ) -> tuple[Problem, Callable[[Problem], RowGradients]]:
     """Unless `in_everything`, the gradients in the weights and the bandwidth are left unfinished."""
-    problem = make_problem(x, score, kernel)
+    problem = make_problem(x, score, kernel, run)
     _check_upstream(upstream, x.shape[:1], x)
     weights, mass, is_delicate = Weighting.of(weights, x, statistic)
-    w = problem.bandwidth.new_ones(x.shape[:2]) if weights is None else weights
-
-    def per_problem(values: Any) -> Any:
-        return values if isinstance(values, int) else torch.as_tensor(values, device=x.device).view(-1, 1)
+    w, mass = (problem.bandwidth.new_ones(x.shape[:2]), mass) if weights is None else (weights, mass[:, None])
 
     def compute(problem: Problem) -> RowGradients:
-        with Progress("KSD gradient", progress) as bar:
+        with run.bar("KSD gradient") as bar:
             pull = Pull(off_diagonal=True, in_bandwidth=in_everything)
-            sums = select(backend, x.device).pullback(problem, weights, pull, bar)
+            sums = _pulled(problem, weights, pull, run, bar)
         if statistic != "u":
             _add_diagonal(sums, problem, w, with_value=in_everything or statistic == "root")
-        value = per_problem(total(w * sums.value) / mass)
-        scale = upstream[:, None].double() / per_problem(mass)
+        value = total(w * sums.value)[:, None] / mass
+        scale = upstream[:, None].double() / mass
         if statistic == "root":
             scale = torch.where(value <= 0, 0, scale / (2 * value.sqrt()))
         each = scale * w
@@ -98,7 +99,7 @@ def _statistic_pullback(
             before, after = (running_total(torch.nn.functional.pad(v, (1, -1))) for v in (w, w.flip(1)))
             partners = before + after.flip(1)
         else:
-            partners = per_problem(total(w))
+            partners = total(w)[:, None]
         return RowGradients(sums.x, sums.score, 2 * scale * (sums.value - value * partners), each * sums.bandwidth)
 
     return problem.widened() if is_delicate else problem, compute
@@ -116,11 +117,10 @@ def sample_gradients(
     weights: Tensor | None,
     kernel: KernelArguments,
     statistic: str,
-    backend: str,
-    progress: bool | None,
+    run: Run,
 ) -> Tensor:
     """(batch, 2, n, d): a discrepancy's, in the points and the scores alone, as a training step wants."""
-    gradients = compactly("gradient", x, score, kernel, backend, progress, statistic, upstream, weights=weights)
+    gradients = compactly("gradient", x, score, kernel, run, statistic, upstream, weights=weights)
     if gradients is not None:
         return gradients
 
@@ -129,20 +129,17 @@ def sample_gradients(
         packed[:, 0], packed[:, 1] = sums.x, sums.score
         return packed
 
-    problem, compute = _statistic_pullback(upstream, x, score, weights, kernel, statistic, backend, progress, False)
+    problem, compute = _statistic_pullback(upstream, x, score, weights, kernel, statistic, run, False)
     return without_overflow(lambda problem: pack(compute(problem)), problem, x.dtype)
 
 
 def _add_diagonal(sums: RowGradients, problem: Problem, w: Tensor, with_value: bool) -> None:
     """In closed form: among the tiles its rounding errors would drown the gradient of a narrow kernel."""
-    score, length = problem.rows.score, problem.length[..., 0]
-    value, slope, _ = problem.derivatives(torch.zeros((), dtype=torch.float64, device="cpu"))
-    w = problem.gain * w
-    sums.score.addcmul_((value * w)[..., None], score)
+    score = problem.rows.score
+    sums.score.addcmul_((problem.gain * w)[..., None], score)  # every built-in profile is 1 at 0
     if with_value:
-        trace = slope * score.shape[2] / length**2
-        sums.value.add_(w * (value * score.double().square().sum(2) + trace))
-        sums.bandwidth.sub_(2 * w * trace)
+        sums.value.addcmul_(w, direct.diagonal(problem, score))
+        sums.bandwidth.addcmul_(w, direct.diagonal(problem, score.new_zeros(1, 1, 1)), value=-2)
 
 
 @define(f"matrix_backward(Tensor upstream, Tensor? v, {SAMPLES}, {OPTIONS})", fake=lambda _, __, x, *___: _like(x))
@@ -154,11 +151,10 @@ def matrix_backward(
     y: Tensor | None,
     score_y: Tensor | None,
     kernel: KernelArguments,
-    backend: str,
-    progress: bool | None,
+    run: Run,
 ) -> Tensor:
     """Of Σ gᵢⱼuᵢⱼ in the rows, with g = upstream, or upstream vᵀ. Without `y`, in the columns too."""
-    problem = make_problem(x, score, kernel, y, score_y)
+    problem = make_problem(x, score, kernel, run, y, score_y)
     m, square = problem.columns.n, problem.columns is problem.rows
     _check_upstream(upstream, (*x.shape[:2], m if v is None else "b"), x)
     if v is not None:
@@ -171,26 +167,23 @@ def matrix_backward(
 
     def compute(problem: Problem) -> RowGradients:
         both_ways = (lambda i, j: weights(j, i) + weights(i, j).mT) if square else (lambda i, j: weights(i, j).mT)
-        sums = _by_blocks(select(backend, x.device), problem, both_ways, progress)
+        sums = _by_blocks(problem, both_ways, run)
         return sums._replace(bandwidth=sums.bandwidth / (2 if square else 1))
 
     return _packed(compute, problem, x)
 
 
-def _by_blocks(
-    kernels: Backend, problem: Problem, weights: Callable[[slice, slice], Tensor], progress: bool | None
-) -> RowGradients:
+def _by_blocks(problem: Problem, weights: Callable[[slice, slice], Tensor], run: Run) -> RowGradients:
     """`weights(rows, columns)` gives a block's, transposed."""
-    (batch, n, d), m = problem.rows.x.shape, problem.columns.n
-    sums = RowGradients(*(problem.bandwidth.new_zeros(batch, n, *size) for size in ((d,), (d,), (), ())))
+    (batch, n, _), m, sums = problem.rows.x.shape, problem.columns.n, RowGradients.zeros(problem)
     side = max(96, int((_BLOCK_VALUES * (1 if problem.rows.x.is_cpu else 16) / batch) ** 0.5) // 96 * 96)
-    with Progress("gradient", progress, n * m) as bar:
+    with run.bar("gradient", n * m) as bar:
         for rows in cut(n, side):
             for columns in cut(m, side):
                 i, j = slice(rows.start, rows.stop), slice(columns.start, columns.stop)
                 block = weights(i, j)
                 scale = _largest(block)
-                parts = kernels.pullback(problem.block(i, j), block / scale, Pull(), Progress("", False))
+                parts = _pulled(problem.part(slice(None), i, j), block / scale, Pull(), run, Progress("", False))
                 for whole, part in zip(sums, parts, strict=True):
                     whole[:, i].addcmul_(part, scale if part.ndim == 3 else scale[:, 0])
                 bar.advance(len(rows) * len(columns))
@@ -215,22 +208,23 @@ def witness_backward(
     at: Tensor,
     kernel: KernelArguments,
     in_at: bool,
-    backend: str,
-    progress: bool | None,
+    run: Run,
     weights: Tensor | None,
 ) -> Tensor:
     """In `at`, or else in the sample. upstream · witness is a u whose point in `at` has the score `upstream`."""
-    problem, weights, largest = with_relative_weights(make_witness_problem(x, score, at, kernel), weights, "weights")
+    problem, weights, largest = with_relative_weights(
+        make_witness_problem(x, score, at, kernel, run), weights, "weights"
+    )
     _check_upstream(upstream, at.shape, x)
     scale = _largest(upstream) * problem.length
 
     def compute(problem: Problem) -> RowGradients:
         probes = Sample(problem.rows.x, (upstream / scale).to(problem.rows.x.dtype).contiguous())
         rows, columns = (probes, problem.columns) if in_at else (problem.columns, probes)
-        with Progress("witness gradient", progress) as bar:
+        with run.bar("witness gradient") as bar:
             pull = Pull(row_gradient=not in_at, column_gradient=in_at)
             probed = replace(problem, rows=rows, columns=columns)
-            sums = select(backend, x.device).pullback(probed, weights if in_at else None, pull, bar)
+            sums = _pulled(probed, weights if in_at else None, pull, run, bar)
         if weights is not None:
             each = largest if in_at else largest * weights
             sums = sums._replace(

@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from stein_ext._backends import select
+from stein_ext._backends.planning import plan
+from stein_ext._backends.problem import Call
 from stein_ext._ops.library import Gradients, define
 from stein_ext._util.checks import check_tensor
 
@@ -33,4 +34,4 @@ def rbm_score(x: Tensor, B: Tensor, b: Tensor, c: Tensor, coupling: float, backe
     check_tensor(B, "B", (len(x), x.shape[2], "hidden"), x)
     check_tensor(b, "b", (len(x), x.shape[2]), x)
     check_tensor(c, "c", (len(x), B.shape[2]), x)
-    return select(backend, x.device).rbm_score(x, B, b, c, coupling)
+    return plan(Call("RBM score", x, backend)).rbm_score(x, B, b, c, coupling)

@@ -1,22 +1,19 @@
 """The ops that sum over the triangle of a square problem."""
 
-from typing import Any
-
-import numpy as np
 import torch
 from torch import Tensor
 
-from stein_ext._backends import select
+from stein_ext._backends.planning import plan
 from stein_ext._backends.problem import Problem
 from stein_ext._ops.checks import make_problem, without_overflow
+from stein_ext._ops.compact import compactly
 from stein_ext._ops.gradients import discrepancy_gradients
 from stein_ext._ops.library import CHECK, KERNEL, OPTIONS, KernelArguments, define
-from stein_ext._ops.shortcut import compactly
 from stein_ext._ops.weights import Weighting, with_relative_weights
 from stein_ext._util.checks import check_device
 from stein_ext._util.packing import WORD_ROWS
-from stein_ext._util.progress import Progress
-from stein_ext._util.sums import running_total, total
+from stein_ext._util.run import Run
+from stein_ext._util.sums import finished, pair_total, prefix_roots
 from stein_ext._util.windows import ROW_ALIGNMENT, TRIANGLE, Window
 
 
@@ -31,48 +28,31 @@ def discrepancy(
     weights: Tensor | None,
     kernel: KernelArguments,
     statistic: str,
-    backend: str,
-    progress: bool | None,
+    run: Run,
 ) -> Tensor:
     """(batch,): the U-statistic ('u'), the V-statistic ('v') or its square root ('root')."""
-    if (result := compactly("value", x, score, kernel, backend, progress, statistic, weights=weights)) is not None:
+    if (result := compactly("value", x, score, kernel, run, statistic, weights=weights)) is not None:
         return result
-    problem = make_problem(x, score, kernel)
+    problem = make_problem(x, score, kernel, run)
     weights, mass, is_delicate = Weighting.of(weights, x, statistic)
-    problem, unbiased = problem.widened() if is_delicate else problem, statistic == "u"
-    kernels = select(backend, x.device)
 
     def compute(problem: Problem) -> Tensor:
-        with Progress("KSD", progress) as bar:
-            lower, diagonal = kernels.row_sums(problem, weights, bar)
-        if not unbiased:
-            lower.add_(diagonal if weights is None else diagonal * weights, alpha=0.5)
-        with np.errstate(over="ignore", invalid="ignore"):
-            value = total(lower if weights is None else lower * weights) / (mass / 2)
-            if not unbiased:
-                value = _non_negative(value)
-            return torch.as_tensor(value**0.5 if statistic == "root" else value, device=x.device)
+        with run.bar("KSD") as bar:
+            lower, diagonal = plan(problem.call("row sums", run.backend)).row_sums(problem, weights, bar)
+        return finished(pair_total(lower, diagonal, weights, statistic) / mass, statistic)
 
-    return without_overflow(compute, problem, x.dtype)
-
-
-def _non_negative(values: Any) -> Any:
-    """Clamps rounding errors at 0, but turns an overflow to -inf into a NaN."""
-    return values * (values > 0) + 0.0
+    return without_overflow(compute, problem.widened() if is_delicate else problem, x.dtype)
 
 
 @define(f"cumulative_ksd(Tensor x, Tensor score, {KERNEL}, {OPTIONS})", fake=lambda x, *_: x.new_empty(x.shape[:2]))
-def cumulative_ksd(x: Tensor, score: Tensor, kernel: KernelArguments, backend: str, progress: bool | None) -> Tensor:
+def cumulative_ksd(x: Tensor, score: Tensor, kernel: KernelArguments, run: Run) -> Tensor:
     """(batch, n): the KSD of each prefix."""
-    problem = make_problem(x, score, kernel)
-    kernels = select(backend, x.device)
+    problem = make_problem(x, score, kernel, run)
 
     def compute(problem: Problem) -> Tensor:
-        with Progress("cumulative KSD", progress) as bar:
-            lower, diagonal = kernels.row_sums(problem, None, bar)
-        return _non_negative(running_total(2 * lower + diagonal)).sqrt_() / torch.arange(
-            1, x.shape[1] + 1, device=x.device
-        )
+        with run.bar("cumulative KSD") as bar:
+            lower, diagonal = plan(problem.call("row sums", run.backend)).row_sums(problem, None, bar)
+        return prefix_roots(lower, diagonal)
 
     return without_overflow(compute, problem, x.dtype)
 
@@ -87,8 +67,7 @@ def quadratic_forms(
     x: Tensor,
     score: Tensor,
     kernel: KernelArguments,
-    backend: str,
-    progress: bool | None,
+    run: Run,
     window: list[int] | None,
     factor: Tensor | None,
 ) -> Tensor:
@@ -96,7 +75,7 @@ def quadratic_forms(
 
     `factor`, of (batch, n), multiplies each draw.
     """
-    problem = make_problem(x, score, kernel)
+    problem = make_problem(x, score, kernel, run)
     words = -(-problem.rows.n // WORD_ROWS)
     if multipliers.dtype not in (torch.int32, torch.int8):
         raise TypeError(f"multipliers must be int32 sign bits or int8 counts, not {multipliers.dtype}")
@@ -106,11 +85,11 @@ def quadratic_forms(
         raise ValueError(f"multipliers must have shape ({expected}), not {tuple(multipliers.shape)}")
     check_device(multipliers, "multipliers", x)
     problem, factor, largest = with_relative_weights(problem, factor, "factor")
-    kernels = select(backend, x.device)
 
     def compute(problem: Problem) -> Tensor:
-        with Progress("bootstrap", progress) as bar:
-            return 2 * kernels.forms(problem, multipliers, bar, _as_window(window), factor) * largest * largest
+        engine = plan(problem.call("count forms" if lanes else "sign forms", run.backend))
+        with run.bar("bootstrap") as bar:
+            return 2 * engine.forms(problem, multipliers, bar, _as_window(window), factor) * largest * largest
 
     return without_overflow(compute, problem, torch.float64)
 
@@ -124,19 +103,19 @@ def row_sums(
     score: Tensor,
     weights: Tensor | None,
     kernel: KernelArguments,
-    backend: str,
-    progress: bool | None,
+    run: Run,
     window: list[int] | None,
 ) -> Tensor:
     """(batch, 2, n), float64: Σ_{j<i} wⱼuᵢⱼ, and uᵢᵢ."""
-    problem = make_problem(x, score, kernel)
-    problem, weights, largest = with_relative_weights(problem, weights, "weights")
-    kernels = select(backend, x.device)
+    problem = make_problem(x, score, kernel, run)
+    problem, weights, largest = with_relative_weights(problem, weights, "weights", signed=True)
 
     def compute(problem: Problem) -> Tensor:
-        with Progress("KSD", progress) as bar:
-            lower, diagonal = kernels.row_sums(problem, weights, bar, _as_window(window))
-        return torch.stack([lower.mul_(largest), diagonal], 1)
+        with run.bar("KSD") as bar:
+            lower, diagonal = plan(problem.call("row sums", run.backend)).row_sums(
+                problem, weights, bar, _as_window(window)
+            )
+        return torch.stack([lower * largest, diagonal], 1)
 
     return without_overflow(compute, problem, torch.float64)
 

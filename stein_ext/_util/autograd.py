@@ -1,7 +1,7 @@
 """Differentiating a user's function, whatever mode torch is in."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,3 +19,14 @@ def with_autograd(function: Callable[..., _Result], x: Tensor, *more: Tensor) ->
     keep_graph = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(keep_graph):
         return function(*(each.clone() for each in points))
+
+
+def leaves_of(tensor: Tensor) -> list[Tensor]:
+    """The leaves of autograd from which it was computed."""
+    nodes: list[Any] = [tensor.grad_fn] if tensor.grad_fn else []
+    seen = set(nodes)
+    for node in nodes:
+        earlier = dict.fromkeys(each for each, _ in node.next_functions if each is not None and each not in seen)
+        seen.update(earlier)
+        nodes += earlier
+    return [node.variable for node in nodes if hasattr(node, "variable")]

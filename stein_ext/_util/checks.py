@@ -45,6 +45,8 @@ def check_bandwidth(value: float) -> None:
 
 def check_bandwidths(bandwidths: Tensor, x: Tensor) -> None:
     """A NaN is let through where nothing is checked for them: the median of such a sample may be one."""
+    if waits.is_blind():
+        return
     is_there = bandwidths.device == x.device and waits.is_remote(bandwidths)
     if is_there and not ever(bandwidths.double().clamp(_SHORTEST, _LONGEST) != bandwidths):
         return
@@ -83,11 +85,11 @@ def check_device(tensor: Tensor, name: str, x: Tensor) -> None:
         raise ValueError(f"{name} is on the device {tensor.device}, but x is on {x.device}")
 
 
-def check_weights(weights: Tensor, x: Tensor, name: str = "weights") -> None:
+def check_weights(weights: Tensor, x: Tensor, name: str = "weights", *, signed: bool = False) -> None:
     check_tensor(weights, name, tuple(x.shape[:2]))
     check_device(weights, name, x)
     check_finite(weights, name)
-    if ever(weights < 0):
+    if not signed and ever(weights < 0):
         raise ValueError(f"{name} must not be negative, but row {int((weights < 0).nonzero()[0, 1])} is")
 
 

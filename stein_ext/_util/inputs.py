@@ -2,13 +2,12 @@
 
 import math
 import numbers
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-BackendName = Literal["auto", "native", "torch"]
 EVENTS_ADVICE = "; for points with a shape, such as images, use flatten_events"
 
 
@@ -108,13 +107,6 @@ def as_level(alpha: Any) -> float:
 def check_choice(value: Any, name: str, choices: tuple[Any, ...]) -> None:
     if not (value is None or isinstance(value, (str, bool))) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
-
-
-def check_run_options(backend: Any, progress: Any = None, check_finite: Any = True) -> None:
-    if check_finite is not True:
-        check_choice(check_finite, "check_finite", (True, False))
-    check_choice(backend, "backend", ("auto", "native", "torch"))
-    check_choice(progress, "progress", (None, True, False))
 
 
 def check_generator(generator: Any) -> None:

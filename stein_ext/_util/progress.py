@@ -14,7 +14,7 @@ class Progress:
     def __init__(self, label: str, show: bool | None, total: float = 0) -> None:
         self.label, self.show, self.total = label, show, total
         self._done = 0.0
-        self._start = time.monotonic()
+        self._start = time.monotonic() if show is None else 0.0
         self._bar: Any = None
 
     def __enter__(self) -> "Progress":

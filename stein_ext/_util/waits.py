@@ -18,6 +18,7 @@ from torch import Tensor
 class _Scope:
     check_finite: bool
     defers: bool
+    is_blind: bool = False
     sums: list[Tensor] = field(default_factory=list)  # which must be finite
     faults: list[Tensor] = field(default_factory=list)  # which must be false
 
@@ -37,14 +38,19 @@ def is_remote(tensor: Tensor) -> bool:
     return not tensor.is_cpu
 
 
+def is_blind() -> bool:
+    """Whether values are out of sight, as under vmap or torch.compile. Every check then passes."""
+    return torch.compiler.is_compiling() or (_current.scope is not None and _current.scope.is_blind)
+
+
 def checks_finite() -> bool:
-    return _current.scope is None or _current.scope.check_finite
+    return not is_blind() and (_current.scope is None or _current.scope.check_finite)
 
 
 def is_finite(tensor: Tensor) -> bool:
-    scope = _current.scope
-    if scope is not None and not scope.check_finite:
+    if not checks_finite():
         return True
+    scope = _current.scope
     # One pass and no temporary. A sum is finite only if every term is, but may overflow when they all are.
     total = tensor if tensor.numel() == 1 else tensor.sum()
     if scope is not None and scope.defers and is_remote(tensor):
@@ -55,6 +61,8 @@ def is_finite(tensor: Tensor) -> bool:
 
 def ever(rare: Tensor) -> bool:
     """Whether any entry is true. Where that is deferred, the answer is no."""
+    if is_blind():
+        return False
     scope = _current.scope
     if scope is not None and scope.defers and is_remote(rare):
         scope.faults.append(rare.any())
@@ -74,12 +82,14 @@ def settle() -> None:
         raise _FailedCheck
 
 
+def needs_scope(x: Tensor, check_finite: bool) -> bool:
+    """Whether `waiting_once` would differ from a plain call."""
+    return (not check_finite or is_remote(x)) and _current.scope is None
+
+
 def waiting_once(compute: Callable[[], Any], x: Tensor, check_finite: bool = True) -> Any:
     """Without `check_finite` it never waits, and what a look would have refused or rescued gives a NaN."""
-    defers = is_remote(x)
-    if _current.scope is not None or (check_finite and not defers):
-        return compute()
-    _current.scope = scope = _Scope(check_finite, defers)
+    _current.scope = scope = _Scope(check_finite, is_remote(x))
     try:
         try:
             result = compute()
@@ -94,9 +104,9 @@ def waiting_once(compute: Callable[[], Any], x: Tensor, check_finite: bool = Tru
 
 
 @contextmanager
-def apart() -> Iterator[None]:
-    """For work that is no part of the call."""
-    scope, _current.scope = _current.scope, None
+def apart(*, blind: bool = False) -> Iterator[None]:
+    """For work that is no part of the call, or that cannot see its values."""
+    scope, _current.scope = _current.scope, _Scope(False, False, True) if blind else None
     try:
         yield
     finally:

@@ -1,5 +1,7 @@
 """Parts of the triangle of pairs."""
 
+import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -60,3 +62,15 @@ def within_lags(tile: Tensor, rows: slice, columns: slice, window: Window | None
     if window is not None and lead + height - 1 > window.most_lag:
         tile = tile.triu(lead - window.most_lag)
     return tile
+
+
+def whole_tiles(rows: float) -> int:
+    """The least row from `rows` on at which a window may begin."""
+    return math.ceil(rows / ROW_ALIGNMENT) * ROW_ALIGNMENT
+
+
+def equal_parts(rows: range, count: int) -> list[range]:
+    """As equal as cuts at such rows allow."""
+    ends = [round(len(rows) * part / count / ROW_ALIGNMENT) * ROW_ALIGNMENT for part in range(count)]
+    ends = [end if end <= len(rows) else end - ROW_ALIGNMENT for end in ends]
+    return [rows[start:stop] for start, stop in itertools.pairwise([*ends, len(rows)])]

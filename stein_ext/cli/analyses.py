@@ -17,6 +17,7 @@ from torch import Tensor
 import stein_ext as se
 from stein_ext._pairs import Pairs
 from stein_ext._util.files import write_picture, write_whole
+from stein_ext._util.run import Run
 from stein_ext.build_info import why_not_native
 from stein_ext.cli.inputs import read_sample
 from stein_ext.gof import SCORE_TESTS
@@ -90,7 +91,7 @@ def test(draws: Draws, kernel: se.Kernel | None, options: argparse.Namespace) ->
 def thin(draws: Draws, kernel: se.Kernel | None, options: argparse.Namespace) -> Report:
     x, score = _rows(draws.x), _rows(draws.score)
     kernel, m = kernel_for(kernel, x, score, options.backend), options.points or min(100, len(x))
-    pairs, weights = Pairs(x, score, kernel, options.backend, options.progress), None
+    pairs, weights = Pairs(x, score, kernel, Run(options.backend, options.progress)), None
     passes, kind = getattr(options, "passes", 0), getattr(options, "weights", None)
     if kind := kind or ("simplex" if getattr(options, "weights_out", None) else None):
         if passes:

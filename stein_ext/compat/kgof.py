@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from stein_ext._pairs import Pairs
-from stein_ext._util.inputs import BackendName, as_count, as_level, as_points, as_positive, check_run_options
+from stein_ext._util.inputs import as_count, as_level, as_points, as_positive
 from stein_ext._util.packing import pack_signs
 from stein_ext._util.ranges import cut
+from stein_ext._util.run import BackendName, Run
 from stein_ext.discrepancies import ksd_squared, stein_gram, stein_matvec
 from stein_ext.kernels import IMQ, RBF, Kernel
 from stein_ext.models import scores_at
@@ -85,7 +86,7 @@ class KernelSteinTest:
         *,
         backend: BackendName = "auto",
     ) -> None:
-        check_run_options(backend)
+        Run.of(backend)
         _as_kernel(k)
         self.p, self.k, self.bootstrapper, self.seed, self.backend = p, k, bootstrapper, seed, backend
         self.alpha, self.n_simulate = as_level(alpha), as_count(n_simulate, "n_simulate")
@@ -130,5 +131,5 @@ class KernelSteinTest:
         """wᵀUw for each column w."""
         if not (weights.abs() == 1).all():
             return (weights * stein_matvec(x, scores, weights, kernel, backend=self.backend)).sum(0)
-        pairs = Pairs(x, scores, kernel, self.backend, None)
+        pairs = Pairs(x, scores, kernel, Run(self.backend, None))
         return pairs.forms(pack_signs(weights != weights[0])) + pairs.diagonal().sum()

@@ -16,7 +16,7 @@ from torch import Tensor
 from stein_ext._util.inputs import as_count, as_points, as_positive, check_choice
 from stein_ext.discrepancies import witness
 from stein_ext.kernels import IMQ, RBF, Kernel, Linear
-from stein_ext.particles import loss_and_gradient, minimise
+from stein_ext.particles.descent import loss_and_gradient, minimise
 
 Score = Callable[[Any], Any]
 

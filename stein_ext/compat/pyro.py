@@ -13,8 +13,8 @@ from torch import Tensor
 
 from stein_ext._pairs import Pairs
 from stein_ext._util.checks import ResultOverflowError, check_finite, is_finite
-from stein_ext._util.inputs import BackendName, check_run_options
 from stein_ext._util.ranges import slices
+from stein_ext._util.run import BackendName, Run
 from stein_ext.kernels import IMQ, RBF
 
 __all__ = ["SVGD", "IMQSteinKernel", "RBFSteinKernel"]
@@ -124,10 +124,10 @@ def direction(
     lengths = gaps * math.sqrt(factor / (1 if imq else 2))
     if mode == "univariate":
         kernel = IMQ(lengths, c=math.sqrt(imq[0]), beta=imq[1]) if imq else RBF(lengths)
-        return Pairs(columns[..., None], scores.T[..., None], kernel, backend).witness()[..., 0].T
+        return Pairs(columns[..., None], scores.T[..., None], kernel, Run(backend)).witness()[..., 0].T
     if imq:
         return _product_imq_witness(particles, scores, lengths, *imq)
-    return Pairs(particles, scores, RBF(1.0, preconditioner=lengths.square()), backend).witness()
+    return Pairs(particles, scores, RBF(1.0, preconditioner=lengths.square()), Run(backend)).witness()
 
 
 class SVGD(PyroSVGD):
@@ -156,7 +156,7 @@ class SVGD(PyroSVGD):
         *,
         backend: BackendName = "auto",
     ) -> None:
-        check_run_options(backend)
+        Run.of(backend)
         super().__init__(model, kernel, optim, num_particles, max_plate_nesting, mode)
         self.backend = backend
 

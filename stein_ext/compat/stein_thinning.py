@@ -9,8 +9,9 @@ from torch import Tensor
 
 from stein_ext._pairs import Pairs
 from stein_ext._util.checks import check_finite
-from stein_ext._util.inputs import BackendName, as_companion, as_count, as_points, as_positive
+from stein_ext._util.inputs import as_companion, as_count, as_points, as_positive
 from stein_ext._util.labels import aligned
+from stein_ext._util.run import BackendName, Run
 from stein_ext._util.warn import warn
 from stein_ext.kernels import IMQ, median_bandwidth
 from stein_ext.models.samples import Joined, row_values
@@ -119,4 +120,4 @@ def _pairs(
             raise ValueError(f"column {int(constant.nonzero()[0])} of sample is constant, so it cannot be standardized")
         scale = columns.sub_(columns.mean(1, keepdim=True)).abs_().mean(1)
         x, scores = x / scale, scores * scale
-    return Pairs.of(x, scores, _kernel(x, preconditioner, backend), backend, progress)
+    return Pairs(x, scores, _kernel(x, preconditioner, backend), Run.of(backend, progress))

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stein_ext._util.inputs import BackendName
 from stein_ext._util.ranges import slices
+from stein_ext._util.run import BackendName
 from stein_ext._util.spacing import evenly_spaced
-from stein_ext.diagnostics._run import Run
+from stein_ext.diagnostics._run import Sampled
 from stein_ext.kernels import IMQ, Whitened
 
 KINDS = ("location", "scale", "skew", "tails")
@@ -27,7 +27,7 @@ class Standard(NamedTuple):
     spread: Tensor  # (d,), in the units of x; 1 for a constant column
 
     @classmethod
-    def of(cls, run: Run, backend: BackendName) -> "Standard":
+    def of(cls, run: Sampled, backend: BackendName) -> "Standard":
         rows = run.x[evenly_spaced(len(run.x), 2000)]
         spread = torch.ones(run.x.shape[1], dtype=torch.float64)
         if (run.x != run.x[0]).any():
@@ -105,7 +105,7 @@ class Equations(NamedTuple):
     information: Tensor  # (d,): how fast the location's equation falls as the parameter rises
 
     @classmethod
-    def of(cls, z: Tensor, scores: Tensor, given_others: bool, run: Run, stretch: int) -> "Equations":
+    def of(cls, z: Tensor, scores: Tensor, given_others: bool, run: Sampled, stretch: int) -> "Equations":
         (n, d), parts = z.shape, []
         chain_of_row = torch.repeat_interleave(torch.tensor(run.lengths))
         for columns in slices(d, max(1, _VALUES_AT_ONCE // n)):

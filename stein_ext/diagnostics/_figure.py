@@ -10,7 +10,7 @@ except ImportError as error:
 
 from stein_ext.diagnostics import _text
 from stein_ext.diagnostics._html import COLOURS
-from stein_ext.diagnostics.report import Report
+from stein_ext.diagnostics.outcome import Outcome
 
 _MOST_ROWS, _LONGEST_NAME = 15, 28
 
@@ -24,7 +24,7 @@ def _bars(ax: Axes, names: list[str], values: list[float], marked: list[bool], r
     ax.set_ylim(rows - 0.4, -0.6)
 
 
-def draw(report: Report) -> Figure:
+def draw(report: Outcome) -> Figure:
     shown, named = _text.worst_parameters(report, _MOST_ROWS), {finding.name for finding in report.findings}
     chains = (
         list(report.chains)

@@ -13,8 +13,8 @@ from stein_ext._util.spacing import lower_median
 from stein_ext.diagnostics._equations import KINDS, Standard, block_sums
 from stein_ext.diagnostics._evidence import Evidence, View
 from stein_ext.diagnostics._quadratic import cross_factors
-from stein_ext.diagnostics._run import Run
-from stein_ext.diagnostics.report import Finding
+from stein_ext.diagnostics._run import Sampled
+from stein_ext.diagnostics.outcome import Finding
 
 _POWER_MARGIN = 0.84  # standard errors, for a power of 0.8
 _CANDIDATE_PAIRS, _MOST_PAIRS = 500, 20
@@ -76,7 +76,7 @@ def relative_sizes(evidence: Evidence, alpha: float) -> Tensor:
     ).amax(0)
 
 
-def parameter_findings(evidence: Evidence, run: Run, level: float) -> list[Finding]:
+def parameter_findings(evidence: Evidence, run: Sampled, level: float) -> list[Finding]:
     """At most one for each parameter."""
     each = strengths(evidence)
     best, which = each.amax((0, 1)), torch.stack([view.t.abs().amax(0) for view in evidence.views]).argmax(0)
@@ -123,7 +123,7 @@ def _implied_covariance(standard: Standard) -> Tensor | None:
     return None if failed or indefinite else torch.cholesky_inverse(root)
 
 
-def pair_findings(evidence: Evidence, run: Run, level: float) -> list[Finding]:
+def pair_findings(evidence: Evidence, run: Sampled, level: float) -> list[Finding]:
     """The pairs whose own equations pass Hoeffding's bound over all pairs, where the cross moments reject."""
     (n, d), pvalue = run.x.shape, evidence.joint.part_pvalues.get("dependence", 1.0)
     if pvalue > level or d > _MOST_COLUMNS_PAIRED:
@@ -156,7 +156,7 @@ def pair_findings(evidence: Evidence, run: Run, level: float) -> list[Finding]:
     return list(findings.values())
 
 
-def faults(evidence: Evidence, run: Run, level: float) -> list[Finding]:
+def faults(evidence: Evidence, run: Sampled, level: float) -> list[Finding]:
     """The findings about parameters, worst first."""
     singles = parameter_findings(evidence, run, level) + overall_finding(evidence, level)
     if pairs := pair_findings(evidence, run, level):
@@ -187,7 +187,7 @@ class Stay(NamedTuple):
     is_most_of_it: bool
 
 
-def long_stays(run: Run) -> list[Stay]:
+def long_stays(run: Sampled) -> list[Stay]:
     """Those far beyond the longest that the run's rate of repeats would give by chance. The longest first."""
     stays, repeats, moves, start = [], 0, 0, 0
     for index, chain in enumerate(run.x.split(run.lengths)):
@@ -201,7 +201,7 @@ def long_stays(run: Run) -> list[Stay]:
     return sorted(long, key=lambda stay: -stay.draws)
 
 
-def chain_findings(evidence: Evidence, run: Run, frozen: list[Stay], level: float) -> list[Finding]:
+def chain_findings(evidence: Evidence, run: Sampled, frozen: list[Stay], level: float) -> list[Finding]:
     """The frozen chains; or else one whose equations differ from those of all the others, which agree."""
     findings = []
     for index, _, draws, _ in frozen:

@@ -1,12 +1,9 @@
 """A report as HTML, with no script and nothing to fetch."""
 
 from html import escape
-from typing import TYPE_CHECKING
 
 from stein_ext.diagnostics import _text
-
-if TYPE_CHECKING:
-    from stein_ext.diagnostics.report import Report
+from stein_ext.diagnostics.outcome import Outcome
 
 COLOURS = {"pass": "#1a7f37", "fail": "#c62828", "inconclusive": "#9a6700"}
 # Inline, since a notebook may drop a style sheet. Text takes the page's colour, to suit a dark theme too.
@@ -24,7 +21,7 @@ def _table(rows: list[list[str]]) -> str:
     return f'<table style="border-collapse:collapse;font-variant-numeric:tabular-nums">{body}</table>'
 
 
-def fragment(report: "Report") -> str:
+def fragment(report: Outcome) -> str:
     badge = f"background:{COLOURS[report.verdict]};color:#fff;padding:.15em .6em;border-radius:.3em"
     findings = "".join(
         f"<li><b>{escape(each.name)}</b>: {escape(each.description)} (p = {each.pvalue:.2g})</li>"
@@ -47,7 +44,7 @@ def fragment(report: "Report") -> str:
     return "\n".join([f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">', *filter(None, parts), "</div>"])
 
 
-def page(report: "Report") -> str:
+def page(report: Outcome) -> str:
     return (
         '<!DOCTYPE html>\n<html lang="en">\n<meta charset="utf-8">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'

@@ -12,7 +12,7 @@ from stein_ext.diagnostics._dependence import MOST_CENTRED_CHAINS
 from stein_ext.diagnostics._equations import Standard, soft
 from stein_ext.diagnostics._evidence import Evidence
 from stein_ext.diagnostics._findings import Stay
-from stein_ext.diagnostics._run import Run
+from stein_ext.diagnostics._run import Sampled
 
 _LEAST_ESS, _LEAST_ESS_PER_CHAIN = 20, 7
 _MOST_RHAT, _SUSPECT_RHAT = 1.2, 1.05
@@ -42,7 +42,7 @@ def wrong_sign(standard: Standard) -> list[str]:
     ]
 
 
-def swapped_axes(run: Run, standard: Standard) -> tuple[list[str], bool]:
+def swapped_axes(run: Sampled, standard: Standard) -> tuple[list[str], bool]:
     """And whether that voids the verdict."""
     chains, n, d = len(run.lengths), max(run.lengths), run.x.shape[1]
     if chains > n and min(run.lengths) == n:
@@ -70,7 +70,7 @@ def _are_alike(standard: Standard) -> bool:
     )
 
 
-def constrained_values(run: Run, standard: Standard, suspects: Sequence[int]) -> list[str]:
+def constrained_values(run: Sampled, standard: Standard, suspects: Sequence[int]) -> list[str]:
     """Among the parameters that failed: those that crowd a bound, or whose scores suit their logarithm or logit."""
     names = []
     for k in suspects:
@@ -101,7 +101,7 @@ def wild_rows(standard: Standard) -> Tensor:
     return depths > bar
 
 
-def wild_draws(run: Run, is_wild: Tensor) -> list[str]:
+def wild_draws(run: Sampled, is_wild: Tensor) -> list[str]:
     rows = is_wild.nonzero()[:, 0].numpy()
     if not len(rows):
         return []
@@ -114,7 +114,7 @@ def wild_draws(run: Run, is_wild: Tensor) -> list[str]:
     ]
 
 
-def warm_up(run: Run, standard: Standard) -> list[str]:
+def warm_up(run: Sampled, standard: Standard) -> list[str]:
     """Chains whose first draws are far wilder, in position or in score, than any in the later halves."""
     if max(run.lengths) < 10 * _FIRST_DRAWS:
         return []
@@ -140,7 +140,7 @@ def warm_up(run: Run, standard: Standard) -> list[str]:
     ]
 
 
-def sticking(run: Run, standard: Standard, stay: Stay) -> list[str]:
+def sticking(run: Sampled, standard: Standard, stay: Stay) -> list[str]:
     position = standard.z[stay.row]
     k = int(position.abs().argmax())
     where = (
@@ -152,7 +152,7 @@ def sticking(run: Run, standard: Standard, stay: Stay) -> list[str]:
     ]
 
 
-def unjudgeable(run: Run, evidence: Evidence, rhat: np.ndarray, ess: np.ndarray) -> tuple[list[str], list[str]]:
+def unjudgeable(run: Sampled, evidence: Evidence, rhat: np.ndarray, ess: np.ndarray) -> tuple[list[str], list[str]]:
     """Why the chains are too short for a p-value, and why they are too unlike each other for a pass."""
     n, memory, chains = len(run.x), evidence.memory.numpy(), len(run.lengths)
     rhat, ess = np.nan_to_num(rhat, nan=1, posinf=np.inf), np.nan_to_num(ess, nan=n)

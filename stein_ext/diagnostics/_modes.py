@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from stein_ext._util.warn import recorded
-from stein_ext.diagnostics._run import Run
-from stein_ext.diagnostics.report import Finding, ModeSummary, Report
+from stein_ext.diagnostics._run import Sampled
+from stein_ext.diagnostics.outcome import Finding, ModeSummary
+from stein_ext.diagnostics.report import Report
 from stein_ext.gof.modes import OneModeError, mode_weight_test
 from stein_ext.gof.results import describe_point
 from stein_ext.models.samples import chain_rows, on_tensors
@@ -18,7 +19,7 @@ _SHARE = 1 / 4  # of alpha
 
 def with_modes(
     report_at: Callable[[float], Report],
-    run: Run,
+    run: Sampled,
     given: Any,
     log_prob: Any,
     alpha: float,

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from stein_ext._pairs import Pairs
-from stein_ext._util.inputs import BackendName
 from stein_ext._util.ranges import slices
+from stein_ext._util.run import BackendName, Run
 from stein_ext._util.spacing import evenly_spaced
 from stein_ext.diagnostics._equations import Standard, block_sums, soft
 from stein_ext.gof.nystrom import projection
@@ -58,7 +58,7 @@ def kernel_features(standard: Standard, size: int, backend: BackendName) -> Tens
     z, scores = standard.z, standard.scores
     kernel = widened(Whitened().resolved(z, backend=backend), 0.5, z)  # the other parts see the widest features
     rows = evenly_spaced(len(z), min(_LANDMARKS, max(2, len(z) // 4)))
-    pairs = Pairs(z[rows], scores[rows], kernel, backend)
+    pairs = Pairs(z[rows], scores[rows], kernel, Run(backend))
     sums = []
     for part in slices(len(z), size * max(1, _VALUES_AT_ONCE // (size * len(rows)))):
         sums.append(block_sums(pairs.gram((z[part], scores[part])).T, size))

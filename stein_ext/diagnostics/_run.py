@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from stein_ext._util.inputs import BackendName, as_count
+from stein_ext._util.inputs import as_count
+from stein_ext._util.run import BackendName
 from stein_ext.gof._preamble import check_size
 from stein_ext.models import take_chains
 from stein_ext.readers.draws import Draws
 
 
-class Run(NamedTuple):
+class Sampled(NamedTuple):
     x: Tensor  # (n, d) on the CPU, with the chains end to end
     scores: Tensor
     lengths: list[int]
@@ -22,10 +23,10 @@ class Run(NamedTuple):
     def ends(self) -> list[int]:
         return list(itertools.accumulate(self.lengths))
 
-    def columns(self, kept: list[int]) -> "Run":
+    def columns(self, kept: list[int]) -> "Sampled":
         return self._replace(x=self.x[:, kept], scores=self.scores[:, kept], names=tuple(self.names[k] for k in kept))
 
-    def rows(self, kept: Tensor) -> "Run":
+    def rows(self, kept: Tensor) -> "Sampled":
         lengths = [int(chain.sum()) for chain in kept.split(self.lengths)]
         return self._replace(x=self.x[kept], scores=self.scores[kept], lengths=lengths)
 
@@ -39,7 +40,7 @@ def _as_names(names: Any, d: int) -> tuple[str, ...]:
     return names
 
 
-def as_run(x: Any, score: Any, names: Any, divergences: Any, backend: BackendName) -> Run:
+def as_run(x: Any, score: Any, names: Any, divergences: Any, backend: BackendName) -> Sampled:
     if isinstance(x, Draws):
         divergences = x.divergences if divergences is None else divergences
         names = x.names if names is None else names
@@ -56,4 +57,4 @@ def as_run(x: Any, score: Any, names: Any, divergences: Any, backend: BackendNam
         divergences = tuple(as_count(count, "divergences", 0) for count in divergences)
         if len(divergences) != len(lengths):
             raise ValueError(f"divergences must have a count for each of the {len(lengths)} chains")
-    return Run(points.cpu(), scores.cpu(), lengths, _as_names(names, points.shape[1]), divergences)
+    return Sampled(points.cpu(), scores.cpu(), lengths, _as_names(names, points.shape[1]), divergences)

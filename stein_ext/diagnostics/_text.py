@@ -3,10 +3,8 @@
 import itertools
 import math
 import textwrap
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from stein_ext.diagnostics.report import ParameterSummary, Report
+from stein_ext.diagnostics.outcome import Outcome, ParameterSummary
 
 MOST_FINDINGS, _MOST_PARAMETERS, _MOST_CHAINS = 10, 10, 12
 _BLIND_SPOT = (
@@ -20,14 +18,14 @@ def number(value: float, layout: str) -> str:
     return "-" if math.isnan(value) else format(value, layout)
 
 
-def headline(report: "Report") -> str:
+def headline(report: Outcome) -> str:
     if report.verdict == "inconclusive":
         return "these chains cannot be judged, which is not a pass"
     words = "no evidence against the sampler" if report.passed else "the draws do not come from the model"
     return f"{words} (p = {report.pvalue:.3g}, alpha = {report.alpha:g})"
 
 
-def overview(report: "Report") -> str:
+def overview(report: Outcome) -> str:
     def counted(count: int, noun: str) -> str:
         return f"{count:,} {noun}{'s' * (count != 1)}"
 
@@ -38,7 +36,7 @@ def overview(report: "Report") -> str:
     )
 
 
-def notes(report: "Report") -> list[str]:
+def notes(report: Outcome) -> list[str]:
     if report.verdict == "fail" and not report.findings:
         return ["No one parameter stands out: the error is spread over many."]
     if (more := len(report.findings) - MOST_FINDINGS) > 0:
@@ -54,13 +52,13 @@ def notes(report: "Report") -> list[str]:
     return [f"A shift of one mean by about {typical} would probably have been seen{exception}.", blind_spot]
 
 
-def worst_parameters(report: "Report", count: int = _MOST_PARAMETERS) -> list["ParameterSummary"]:
+def worst_parameters(report: Outcome, count: int = _MOST_PARAMETERS) -> list[ParameterSummary]:
     """Those that a finding names come first."""
     ranks = {finding.name: rank for rank, finding in reversed(list(enumerate(report.findings)))}
     return sorted(report.parameters, key=lambda each: (ranks.get(each.name, math.inf), -each.evidence))[:count]
 
 
-def tables(report: "Report") -> list[list[list[str]]]:
+def tables(report: Outcome) -> list[list[list[str]]]:
     """Each begins with its header."""
     parameters = [["Parameter", "Evidence", "R-hat", "ESS"]]
     for each in worst_parameters(report):
@@ -82,7 +80,7 @@ def tables(report: "Report") -> list[list[list[str]]]:
     ]
 
 
-def legend(report: "Report") -> str:
+def legend(report: Outcome) -> str:
     hidden = len(report.parameters) > _MOST_PARAMETERS
     shown = f" Shown are the {_MOST_PARAMETERS} worst of {len(report.parameters):,} parameters." if hidden else ""
     return f"Evidence above 1 fails the check by itself.{shown}"
@@ -93,7 +91,7 @@ def printable(words: str) -> str:
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in words)
 
 
-def text(report: "Report") -> str:
+def text(report: Outcome) -> str:
     def wrapped(words: str, bullet: str = "") -> str:
         return textwrap.fill(
             printable(words),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from stein_ext._util.checks import narrowed
-from stein_ext._util.inputs import BackendName, check_run_options
+from stein_ext._util.run import BackendName, Run
 from stein_ext.discrepancies.exact import jackknife_error, mean_with_the_others
 from stein_ext.kernels import Kernel, as_kernel
 from stein_ext.models import take_chains
@@ -36,7 +36,7 @@ def ksd_diagnostics(
     >>> ksd_diagnostics([-1.0, 0.0, 1.0, 5.0, 6.0], torch.neg, IMQ(1.0)).contributions.argmax()
     tensor(4)
     """
-    check_run_options(backend, progress)
+    Run.of(backend, progress)
     x, scores, _ = take_chains(x, score, backend)
     if (n := len(x)) < 3:
         raise ValueError(f"the standard error needs at least 3 points, but x has {n}")

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stein_ext._util.lags import lagged_products
 from stein_ext._util.ranges import slices
 
 _VALUES_AT_ONCE = 2**20
@@ -36,9 +37,8 @@ def _variances(z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _effective_size(z: np.ndarray, within: np.ndarray, pooled: np.ndarray) -> np.ndarray:
     """By Geyer's initial monotone sequence."""
-    (d, chains, n), size = z.shape, 2 ** math.ceil(math.log2(2 * z.shape[2]))
-    spectrum = np.fft.rfft(z - z.mean(2, keepdims=True), size)
-    covariances = np.fft.irfft((spectrum.real**2 + spectrum.imag**2).mean(1), size)[:, : n - n % 2] / n
+    d, chains, n = z.shape
+    covariances = lagged_products(z - z.mean(2, keepdims=True))[:, : n - n % 2] / (chains * n)
     correlations = 1 - (within[:, None] - covariances) / pooled[:, None]
     correlations[:, 0] = 1
     pairs = correlations.reshape(d, -1, 2).sum(2)[:, : max(0, (n - 3) // 2) + 1]

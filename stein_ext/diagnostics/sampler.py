@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 
-from stein_ext._util.inputs import BackendName, as_level, check_generator, check_run_options
+from stein_ext._util.inputs import as_level, check_generator
+from stein_ext._util.run import BackendName, Run
 from stein_ext.diagnostics import _findings, _mistakes, _modes
 from stein_ext.diagnostics._evidence import Evidence
-from stein_ext.diagnostics._run import Run, as_run
+from stein_ext.diagnostics._run import Sampled, as_run
 from stein_ext.diagnostics.convergence import rhat_and_ess
-from stein_ext.diagnostics.report import ChainSummary, ParameterSummary, Report, Verdict
+from stein_ext.diagnostics.outcome import ChainSummary, ParameterSummary, Verdict
+from stein_ext.diagnostics.report import Report
 from stein_ext.models import score_from_log_prob
 from stein_ext.readers import Draws
 from stein_ext.types import Chains, LogDensity, Score
@@ -45,7 +47,7 @@ def check(
     >>> report.verdict, report.findings[0].name, report.findings[0].kind
     ('fail', 'log sigma', 'scale')
     """
-    check_run_options(backend)
+    Run.of(backend)
     check_generator(generator)
     if (alpha := as_level(alpha)) < _LEAST_ALPHA:
         raise ValueError(f"alpha must be at least {_LEAST_ALPHA:g}, not {alpha:g}")
@@ -64,7 +66,7 @@ def check(
         )
 
 
-def _without_fixed_parameters(run: Run) -> tuple[Run, list[str]]:
+def _without_fixed_parameters(run: Sampled) -> tuple[Sampled, list[str]]:
     """A constant column is fixed if its score is zero. If not, it is stuck, and stays in to fail."""
     constant = (run.x == run.x[0]).all(0)
     fixed = constant & ~run.scores.any(0) if constant.any() and not constant.all() else torch.zeros_like(constant)
@@ -77,11 +79,11 @@ def _without_fixed_parameters(run: Run) -> tuple[Run, list[str]]:
     return run.columns((~fixed).nonzero()[:, 0].tolist()), [message]
 
 
-def _are_strays(run: Run, is_wild: torch.Tensor) -> bool:
+def _are_strays(run: Sampled, is_wild: torch.Tensor) -> bool:
     return all(not chain[0] and chain.double().mean() <= _MOST_STRAYS for chain in is_wild.split(run.lengths))
 
 
-def _report(run: Run, weigh: Callable[[Run], Evidence], alpha: float, warnings: list[str]) -> Report:
+def _report(run: Sampled, weigh: Callable[[Sampled], Evidence], alpha: float, warnings: list[str]) -> Report:
     evidence = weigh(run)
     rhat, ess = rhat_and_ess(run.x.split(run.lengths))
     stays, standard, rejects = _findings.long_stays(run), evidence.standard, evidence.joint.pvalue <= alpha

@@ -1,12 +1,10 @@
 """The kernel Stein discrepancy, its matrix and its witness."""
 
-from stein_ext._util.inputs import points_like
 from stein_ext.discrepancies.exact import (
     SteinTerms,
     cumulative_ksd,
     ksd,
     ksd_squared,
-    stein_diagonal,
     stein_gram,
     stein_matvec,
     stein_terms,
@@ -18,8 +16,6 @@ __all__ = [
     "cumulative_ksd",
     "ksd",
     "ksd_squared",
-    "points_like",
-    "stein_diagonal",
     "stein_gram",
     "stein_matvec",
     "stein_terms",

@@ -17,7 +17,9 @@ from torch import Tensor
 
 from stein_ext._pairs import Pairs
 from stein_ext._util.checks import ResultOverflowError, check_finite, narrowed
-from stein_ext._util.inputs import BackendName, as_companion, as_points, as_positive, check_choice, check_run_options
+from stein_ext._util.inputs import as_companion, as_points, as_positive, check_choice
+from stein_ext._util.run import BackendName, Run
+from stein_ext._util.sums import finished
 from stein_ext.kernels import RBF
 from stein_ext.models.binary import as_bits
 from stein_ext.models.samples import log_densities, on_tensors
@@ -67,7 +69,7 @@ class BinaryPairs:
 
         def pairs(scores: Tensor, extra: Tensor) -> Pairs:
             points = torch.cat([spins, torch.zeros_like(extra)], 1)
-            return Pairs(points, torch.cat([scores, extra], 1), self.kernel, backend, progress)
+            return Pairs(points, torch.cat([scores, extra], 1), self.kernel, Run(backend, progress))
 
         self._first = pairs(shared + kappa * spins, (a - math.cosh(gamma)).to(dtype))
         self._second = pairs(shared, torch.full_like(spins[:, :1], constant))
@@ -94,7 +96,7 @@ def discrete_ksd_squared(
     >>> discrete_ksd_squared([[0, 1], [1, 0]], lambda x: 0 * x.sum(1), gamma=1.0)
     tensor(-0.9302, dtype=torch.float64)
     """
-    check_run_options(backend, progress)
+    Run.of(backend, progress)
     check_choice(statistic, "statistic", ("u", "v"))
     points = as_points(x)
     n, pairs = len(points), BinaryPairs(points, log_ratios_at(points, model, x), gamma, backend, progress)
@@ -102,5 +104,5 @@ def discrete_ksd_squared(
         return narrowed(pairs.diagonal[0], points.dtype)
     value = pairs.difference(lambda each: each.discrepancy(None, "u"))
     if statistic == "v":
-        value = ((n - 1) / n * value + pairs.diagonal.mean() / n).clamp(min=0)
+        value = finished((n - 1) / n * value + pairs.diagonal.mean() / n, "v")
     return narrowed(value, points.dtype)

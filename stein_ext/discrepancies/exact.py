@@ -7,15 +7,18 @@ For a base kernel k and the scores s = s(x) and t = s(y), the Stein kernel is
 docs/conventions.md describes the arguments that the functions share.
 """
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from stein_ext._pairs import Pairs, directly, through_pairs
-from stein_ext._util.inputs import BackendName, as_companion, check_choice, check_run_options, points_like
+from stein_ext import _ops
+from stein_ext._pairs import Pairs, in_one_wait
+from stein_ext._util.inputs import as_companion, check_choice, points_like
 from stein_ext._util.labels import aligned, check_columns
+from stein_ext._util.run import BackendName, Run
 from stein_ext.kernels import Kernel
+from stein_ext.kernels.radial import BuiltIn
 from stein_ext.models import adapted, is_model, scores_at, take_chains, take_sample
 from stein_ext.types import Chains, Points, Score
 
@@ -50,7 +53,7 @@ def ksd_squared(
     tensor(27., dtype=torch.float64)
     """
     check_choice(statistic, "statistic", ("u", "v"))
-    return _discrepancy(x, score, kernel, weights, statistic, backend, progress, check_finite)
+    return _discrepancy(x, score, kernel, weights, statistic, Run.of(backend, progress, check_finite))
 
 
 def ksd(
@@ -70,33 +73,33 @@ def ksd(
     >>> ksd([[0.0]], [[0.0]], RBF(0.5))
     tensor(2., dtype=torch.float64)
     """
-    return _discrepancy(x, score, kernel, weights, "root", backend, progress, check_finite)
+    return _discrepancy(x, score, kernel, weights, "root", Run.of(backend, progress, check_finite))
 
 
-def _discrepancy(
-    x: Any,
-    score: Any,
-    kernel: Any,
-    weights: Any,
-    statistic: str,
-    backend: BackendName,
-    progress: bool | None,
-    check_finite: bool,
-) -> Tensor:
-    check_run_options(backend, progress, check_finite)
-    if weights is None:
-        value = directly("value", x, score, kernel, backend, progress, check_finite, statistic)
-        if value is not None:
-            return value.view(())
-    given, (x, scores) = x, take_sample(x, score, backend, batched=True)
+def _as_they_are(x: Any, score: Any, kernel: Any) -> _ops.KernelArguments | None:
+    """The kernel's arguments, if the op can take all three with no more Python: a small call has little time."""
+    if type(x) is not Tensor or type(score) is not Tensor or not isinstance(kernel, BuiltIn) or kernel._own_methods:
+        return None
+    is_plain = x.ndim == 2 and x.numel() and x.dtype in (torch.float32, torch.float64) and x.layout == torch.strided
+    if not (
+        is_plain and (x.shape, x.dtype, x.layout, x.device) == (score.shape, score.dtype, score.layout, score.device)
+    ):
+        return None
+    if not isinstance(kernel.bandwidth, float):
+        return None
+    return _ops.KernelArguments(kernel.bandwidth, kernel.preconditioner, kernel._profile, *kernel._shape())
+
+
+def _discrepancy(x: Any, score: Any, kernel: Any, weights: Any, statistic: str, run: Run) -> Tensor:
+    if weights is None and (arguments := _as_they_are(x, score, kernel)):
+        return _ops.discrepancy(x[None], score[None], None, arguments, statistic, run).view(())
+    given, (x, scores) = x, take_sample(x, score, run.backend, batched=True)
     if weights is not None:
         weights, shape = as_companion(aligned(weights, given, "weights"), "weights", x, torch.float64), x.shape
         if weights.shape not in (shape[:-1], shape[-2:-1]):
             raise ValueError(f"weights has shape {tuple(weights.shape)}, but x has shape {tuple(shape)}")
         weights = weights.expand(shape[:-1])
-    return through_pairs(
-        lambda pairs: pairs.discrepancy(weights, statistic), x, scores, kernel, backend, progress, check_finite
-    )
+    return in_one_wait(Pairs.discrepancy, x, scores, kernel, run, weights, statistic)
 
 
 def cumulative_ksd(
@@ -114,9 +117,9 @@ def cumulative_ksd(
     >>> cumulative_ksd([0.0, 0.0], torch.neg, RBF(0.5))
     tensor([2., 2.], dtype=torch.float64)
     """
-    check_run_options(backend, progress)
+    Run.of(backend, progress)
     x, scores, _ = take_chains(x, score, backend)
-    return Pairs(x, scores, kernel, backend, progress).cumulative()
+    return Pairs(x, scores, kernel, Run(backend, progress)).cumulative()
 
 
 def stein_gram(
@@ -135,7 +138,7 @@ def stein_gram(
     tensor([[ 1.0000, -0.6065],
             [-0.6065,  2.0000]], dtype=torch.float64)
     """
-    pairs = Pairs.of(x, score, kernel, backend, progress)
+    pairs = Pairs(*take_sample(x, score, backend), kernel, Run.of(backend, progress))
     return pairs.gram(_columns(pairs.x, x, score, y, score_y, backend))
 
 
@@ -154,7 +157,7 @@ def stein_terms(
     >>> stein_terms([2.0], torch.neg, RBF(1.0)).score_score
     tensor([[4.]], dtype=torch.float64)
     """
-    pairs = Pairs.of(x, score, kernel, backend, progress)
+    pairs = Pairs(*take_sample(x, score, backend), kernel, Run.of(backend, progress))
     return SteinTerms(*pairs.terms(_columns(pairs.x, x, score, y, score_y, backend)).unbind())
 
 
@@ -174,17 +177,12 @@ def stein_matvec(
     >>> stein_matvec([0.0, 1.0], torch.neg, [0.0, 1.0], RBF(1.0))
     tensor([-0.6065,  2.0000], dtype=torch.float64)
     """
-    pairs = Pairs.of(x, score, kernel, backend, progress)
+    pairs = Pairs(*take_sample(x, score, backend), kernel, Run.of(backend, progress))
     v = as_companion(aligned(v, x if y is None else y, "v", columns=False), "v", pairs.x)
     columns = _columns(pairs.x, x, score, y, score_y, backend)
     if v.ndim not in (1, 2):
         raise ValueError(f"v must have shape (m,) or (m, b), not {tuple(v.shape)}")
     return pairs.matvec(v, columns) if v.ndim == 2 else pairs.matvec(v[:, None], columns)[:, 0]
-
-
-def stein_diagonal(x: Tensor, scores: Tensor, kernel: Kernel, backend: BackendName) -> Tensor:
-    """u(xᵢ, xᵢ) in float64, in linear time."""
-    return Pairs(x, scores, kernel, backend).diagonal()
 
 
 def witness(
@@ -204,13 +202,14 @@ def witness(
     >>> witness([-1.0, 1.0], [0.0, 0.0], RBF(1.0))[:, 0]
     tensor([-0.1353,  0.1353], dtype=torch.float64)
     """
-    check_run_options(backend, progress, check_finite)
-    if at is None and (field := directly("witness", x, score, kernel, backend, progress, check_finite)) is not None:
-        return field[0]
+    run = Run.of(backend, progress, check_finite)
+    if at is None and (arguments := _as_they_are(x, score, kernel)):
+        rows, scores = cast(Tensor, x)[None], cast(Tensor, score)[None]
+        return _ops.witness(rows, scores, rows, arguments, run, None)[0]
     check_columns(at, x, "at")
     x, scores = take_sample(x, score, backend)
     at = None if at is None else points_like(x, at, "at")
-    return through_pairs(lambda pairs: pairs.witness(at), x, scores, kernel, backend, progress, check_finite)
+    return in_one_wait(Pairs.witness, x, scores, kernel, run, at)
 
 
 def _columns(
@@ -240,8 +239,8 @@ def mean_with_the_others(
     x: Tensor, scores: Tensor, kernel: Kernel, backend: BackendName, progress: bool | None
 ) -> Tensor:
     """Each row's mean u with every other, in float64, for a resolved kernel."""
-    earlier = Pairs(x, scores, kernel, backend, progress).row_sums()[0]
-    later = Pairs(x.flip(0), scores.flip(0), kernel, backend, progress).row_sums()[0].flip(0)
+    earlier = Pairs(x, scores, kernel, Run(backend, progress)).row_sums()[0]
+    later = Pairs(x.flip(0), scores.flip(0), kernel, Run(backend, progress)).row_sums()[0].flip(0)
     return (earlier + later) / (len(x) - 1)
 
 

@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from stein_ext._pairs import equal_parts
-from stein_ext._util.windows import Window
+from stein_ext._util.windows import Window, equal_parts
 
 
 class Block(NamedTuple):

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from stein_ext._util.checks import check_weights
-from stein_ext._util.inputs import BackendName, as_companion, as_points, as_real_tensor
-from stein_ext._util.spacing import evenly_spaced, reference_rows
+from stein_ext._util.inputs import as_companion, as_points, as_real_tensor
+from stein_ext._util.run import BackendName, Run
+from stein_ext._util.spacing import MEDIAN_POINTS, evenly_spaced, reference_rows
 from stein_ext._util.windows import TRIANGLE, Window
 from stein_ext.distributed import _blocks
 from stein_ext.distributed._shards import Ranks, Shards, own_device
 from stein_ext.gof._preamble import as_chains
-from stein_ext.kernels import MEDIAN_POINTS, Kernel, Whitened, as_kernel
+from stein_ext.kernels import Kernel, Whitened, as_kernel
 from stein_ext.kernels.base import Reference
 from stein_ext.kernels.default import choose_kernel, resolve_kernel
 from stein_ext.models.samples import adapted, finite_scores
@@ -69,7 +70,7 @@ class SharedSample:
         picks, rows = reference_rows(n, d) if estimates else evenly_spaced(n, MEDIAN_POINTS), self.shards.rows
         own = picks[(picks >= rows.start) & (picks < rows.stop)] - rows.start
         mean = self.everywhere(self.x.sum(0, True, dtype=torch.float64)).sum(0, True) / n
-        reference = Reference(self.everywhere(self.x[own]), self.x.dtype, self._backend, mean)
+        reference = Reference(self.everywhere(self.x[own]), self.x.dtype, Run(self._backend), mean)
         scores, resolved = self.everywhere(self.scores[own]) if is_test else None, []
 
         def resolve() -> None:

@@ -8,8 +8,9 @@ from torch import Tensor
 from stein_ext._pairs import Pairs
 from stein_ext._util import random as _random
 from stein_ext._util.checks import narrowed
-from stein_ext._util.inputs import BackendName, check_choice, check_generator, check_run_options
-from stein_ext._util.sums import pair_mass, total
+from stein_ext._util.inputs import check_choice, check_generator
+from stein_ext._util.run import BackendName, Run
+from stein_ext._util.sums import finished, pair_mass, pair_total, total
 from stein_ext._util.windows import Window
 from stein_ext.distributed import _blocks
 from stein_ext.distributed._sample import Facts, SharedSample
@@ -69,31 +70,29 @@ def ksd(
     >>> dist.destroy_process_group()
     """
     value, dtype = _ksd_squared((x, score, weights), kernel, "v", group, backend, progress)
-    return narrowed(value.sqrt(), dtype)
+    return narrowed(finished(value, "root"), dtype)
 
 
 def _ksd_squared(
     given: tuple[Any, Any, Any], kernel: Any, statistic: str, group: Any, backend: BackendName, progress: bool | None
 ) -> tuple[Tensor, torch.dtype]:
     def check_options() -> Facts:
-        check_run_options(backend, progress)
+        Run.of(backend, progress)
         check_choice(statistic, "statistic", ("u", "v"))
         return {"the statistic": statistic}
 
     sample, unbiased = SharedSample(given, kernel, check_options, group, backend), statistic == "u"
     largest, mass = _normalisers(sample, unbiased)
-    options = backend, progress if sample.ranks.rank == 0 else False
+    run = Run(backend, progress if sample.ranks.rank == 0 else False)
 
     @torch.no_grad()
     def block_sum(block: _blocks.Block, window: Window, x: Tensor, scores: Tensor, *weights: Tensor) -> Tensor:
         w = weights[0] / largest if weights else None
-        lower, diagonal = Pairs(x, scores, sample.kernel, *options).row_sums(w, window)
-        if block.columns is None and not unbiased:
-            lower += (diagonal if w is None else diagonal * w) / 2
-        return torch.as_tensor(2 * total(lower if w is None else lower * w), device=lower.device)
+        lower, diagonal = Pairs(x, scores, sample.kernel, run).row_sums(w, window)
+        return pair_total(lower, diagonal, w, statistic if block.columns is None else "u")
 
     value = narrowed(sample.sum_over_pairs(block_sum) / mass, torch.float64)
-    return value if unbiased else value.clamp(min=0), sample.x.dtype
+    return finished(value, statistic), sample.x.dtype
 
 
 def _normalisers(sample: SharedSample, unbiased: bool) -> tuple[float, float]:
@@ -104,9 +103,9 @@ def _normalisers(sample: SharedSample, unbiased: bool) -> tuple[float, float]:
         largest = max(sample.ranks.gather(lambda: weights.max().item() if len(weights) else 0.0))
         if largest == 0:
             raise ValueError("weights must not all be zero")
-        scaled = weights[None] / largest
-        sums, within = sample.everywhere(torch.tensor([[total(scaled)[0], pair_mass(scaled)[0]]])).T
-        mass = float(within.sum() + pair_mass(sums[None])[0] if unbiased else sums.sum() ** 2)
+        scaled = weights / largest
+        sums, within = sample.everywhere(torch.stack([total(scaled), pair_mass(scaled, "u")])[None]).T
+        mass = float(within.sum() + pair_mass(sums, "u") if unbiased else pair_mass(sums, "v"))
     if mass == 0:
         raise ValueError("the U-statistic needs at least 2 points with positive weights")
     return largest, mass
@@ -141,7 +140,7 @@ def ksd_test(
     """
 
     def check_options() -> Facts:
-        check_run_options(backend, progress)
+        Run.of(backend, progress)
         check_generator(generator)
         return {"the bootstrap": Bootstrap(bootstrap, n_resamples, alpha, flip_probability)}
 
@@ -161,15 +160,15 @@ def ksd_test(
             warn_if_dependent(sample.x, sample.scores)
         return _random.draw_seed(generator)
 
-    seed, options = sample.ranks.gather(prepare)[0], (backend, progress if sample.ranks.rank == 0 else False)
+    seed, run = sample.ranks.gather(prepare)[0], Run(backend, progress if sample.ranks.rank == 0 else False)
     test.adapt_to((sample.everywhere(column) for column in sample.x.T), lengths)
 
     def block_forms(block: _blocks.Block, window: Window, x: Tensor, scores: Tensor) -> Tensor:
         multipliers = torch.cat([test.multipliers(seed, rows, lengths, device) for rows in block.ranges])
-        return Pairs(x, scores, sample.kernel, *options).forms(multipliers, window)
+        return Pairs(x, scores, sample.kernel, run).forms(multipliers, window)
 
     def block_total(_: _blocks.Block, window: Window, x: Tensor, scores: Tensor) -> Tensor:
-        return Pairs(x, scores, sample.kernel, backend).total(window)
+        return Pairs(x, scores, sample.kernel, Run(backend)).total(window)
 
     return test.result(
         lambda lags: sample.sum_over_pairs(block_forms, lags),

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from stein_ext._pairs import Pairs
-from stein_ext._util.inputs import BackendName, as_count, as_rows_of, check_choice, check_run_options
+from stein_ext._util.inputs import as_count, as_rows_of, check_choice
 from stein_ext._util.memory import check_fits
 from stein_ext._util.progress import Progress
+from stein_ext._util.run import BackendName, Run
 from stein_ext._util.spacing import evenly_spaced, robust_centre
 from stein_ext.estimation import _polynomials
 from stein_ext.estimation._fits import FOLDS, Fit, Rows
@@ -73,7 +74,7 @@ def expectation(
     >>> expectation(x.square(), x, lambda x: 1 - x).mean
     tensor([2., 2.])
     """
-    check_run_options(backend, progress)
+    Run.of(backend, progress)
     check_choice(method, "method", ("auto", "polynomial", "kernel"))
     order, chains = as_count(order, "order", 0), take_chains(x, score, backend, finite=True)
     if method == "polynomial" and not (kernel is None and landmarks is None):
@@ -120,7 +121,7 @@ class _Sample:
         if (count := len(self.rows.distinct)) < FOLDS:
             raise ValueError(f"the standard error needs at least {FOLDS} distinct rows, but x has {count}")
         if whitens:  # which changes the span from order 2, so that no coordinate drowns the others
-            frame = Whitened()._frame(Reference(self.x, self.x.dtype, backend))
+            frame = Whitened()._frame(Reference(self.x, self.x.dtype, Run(backend)))
             self._standard = frame.points(self.x[None])[0], frame.scores(self.scores[None])[0]
         else:
             centred = self.x.double() - robust_centre(self.x[None])
@@ -194,7 +195,7 @@ class _Sample:
             columns = polynomials(*(each[rows] for each in self._standard))
             if kernel is None:
                 return columns
-            pairs = Pairs(self.x[rows], self.scores[rows], kernel, self._backend, wide=True)
+            pairs = Pairs(self.x[rows], self.scores[rows], kernel, Run(self._backend), wide=True)
             return torch.cat([columns, pairs.gram((self.x[chosen], self.scores[chosen]))], 1)
 
         return regressions(design, self.values, models, self.rows, self._bar, penalty)
@@ -202,7 +203,7 @@ class _Sample:
     def _interpolations(self, kernel: Kernel, orders: list[int]) -> Iterator[Fit]:
         rows = self.rows.distinct
         check_fits(4 * 8 * len(rows) ** 2, self.x.device, f"interpolating {len(rows):,} rows", "; pass landmarks")
-        gram = Pairs(self.x[rows], self.scores[rows], kernel, self._backend, wide=True).gram()
+        gram = Pairs(self.x[rows], self.scores[rows], kernel, Run(self._backend), wide=True).gram()
         polynomials = _polynomials.Polynomials(self._d, max(orders), rows.device)(
             *(each[rows] for each in self._standard)
         )

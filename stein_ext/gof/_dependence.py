@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from stein_ext._util.copies import row_keys
+from stein_ext._util.lags import lagged_products
 from stein_ext._util.spacing import evenly_spaced
 from stein_ext._util.warn import warn
 from stein_ext.gof._resampling.autocorrelation import AutocorrelationWarning
@@ -49,8 +50,7 @@ class _Lags(NamedTuple):
 
         squares = np.square(features)
         total = squares.sum((1, 2))[:, None] + 1e-20
-        spectrum = np.fft.rfft(features)
-        products = np.fft.irfft((spectrum.real**2 + spectrum.imag**2).sum(1), m)[:, 1 : (m + 1) // 2]
+        products = lagged_products(features, wrap_around=True)[:, 1 : (m + 1) // 2]
         # In torch: NumPy's BLAS threads would go on spinning, and take cores from the test that follows.
         some = torch.from_numpy(features[..., np.random.default_rng(0).permutation(m)[:_GRAM_ROWS]]).double()
         gram, k = (some.mT @ some).numpy() * (m / total[..., None]) + 1 / (m - 1), some.shape[2]

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from torch import Tensor
 
-from stein_ext._util.inputs import EVENTS_ADVICE, BackendName, as_level, as_points, check_generator, check_run_options
+from stein_ext._util.inputs import EVENTS_ADVICE, as_level, as_points, check_generator
+from stein_ext._util.run import BackendName, Run
 from stein_ext._util.warn import BackendWarning, recorded, warn
 from stein_ext.gof._dependence import warn_if_dependent, warn_if_misarranged
 from stein_ext.gof.results import SteinTestResult
@@ -36,7 +37,7 @@ class Given(NamedTuple):
 
     @property
     def reference(self) -> Reference:
-        return Reference(self.x, self.x.dtype, self.backend)
+        return Reference(self.x, self.x.dtype, Run(self.backend))
 
     def kernel(self, kernel: Any) -> Kernel:
         """The user's kernel or the default, resolved on the sample."""
@@ -61,7 +62,7 @@ def take_input(
 
     `band` gives the lags that the test takes of n rows, if not all. Rows `may_repeat` if the model is discrete.
     """
-    check_run_options(backend, progress)
+    Run.of(backend, progress)
     check_generator(generator)
     alpha, (x, score) = as_level(alpha), (x, score) if is_list_of_chains(x) else adapted(x, score, name)
     if not chains and (getattr(x, "ndim", 0) == 3 or is_list_of_chains(x)):

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from stein_ext._pairs import whole_tiles
+from stein_ext._util.windows import whole_tiles
 
 _SCRATCH_BYTES = 2**25  # roughly, for the rows in hand and for their signs
 

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from stein_ext._pairs import Pairs
 from stein_ext._util import random as _random
-from stein_ext._util.inputs import BackendName, as_real_tensor
+from stein_ext._util.inputs import as_real_tensor
 from stein_ext._util.progress import Progress
+from stein_ext._util.run import BackendName, Run
 from stein_ext.gof._preamble import carries_warnings, take_input
 from stein_ext.gof._resampling.bootstrap import Bootstrap
 from stein_ext.gof._resampling.draws import USUAL_DRAWS
@@ -67,7 +68,7 @@ def aggregated_ksd_test(
     singles = []
     with Progress("aggregated test", progress, len(kernels)) as bar:
         for single in kernels:
-            pairs = Pairs(x, given.scores, single, backend)
+            pairs = Pairs(x, given.scores, single, Run(backend))
             singles.append(test.result(partial(pairs.forms, signs), pairs.total, n, single))
             bar.advance(1)
     rows = [

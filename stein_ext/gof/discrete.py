@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from stein_ext._util import random as _random
-from stein_ext._util.inputs import BackendName, check_run_options
+from stein_ext._util.run import BackendName, Run
 from stein_ext._util.warn import warn
 from stein_ext.discrepancies.discrete import MOST_LOG_RATIO, BinaryPairs, log_ratios_at
 from stein_ext.gof._preamble import carries_warnings, in_the_form_of, take_input
@@ -41,7 +41,7 @@ def discrete_ksd_test(
     >>> discrete_ksd_test(x, Ising.lattice(4, 4.0)).reject
     True
     """
-    check_run_options(backend, progress)
+    Run.of(backend, progress)
     test, (rows, lengths) = Bootstrap(bootstrap, n_resamples, alpha, flip_probability), chain_rows(x)
     with torch.no_grad():
         ratios = log_ratios_at(rows, model, x)

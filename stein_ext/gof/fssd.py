@@ -10,12 +10,12 @@ from torch import Tensor
 from stein_ext._pairs import Pairs
 from stein_ext._util import random as _random
 from stein_ext._util.checks import ResultOverflowError, is_finite
-from stein_ext._util.inputs import BackendName, as_count, as_number
+from stein_ext._util.inputs import as_count, as_number, points_like
 from stein_ext._util.labels import check_columns
 from stein_ext._util.memory import check_fits
 from stein_ext._util.progress import Progress
 from stein_ext._util.ranges import cut, slices
-from stein_ext.discrepancies import points_like
+from stein_ext._util.run import BackendName, Run
 from stein_ext.gof._preamble import carries_warnings, take_input, warn_if_native
 from stein_ext.gof._resampling.draws import USUAL_DRAWS, draws_for
 from stein_ext.gof.results import FSSDResult
@@ -126,7 +126,7 @@ def _optimised(
     x: Tensor, scores: Tensor, start: Tensor, kernel: Kernel, tune_bandwidth: bool, backend: BackendName
 ) -> tuple[Tensor, float]:
     """The locations and the bandwidth's factor that raise FSSD² over its standard deviation."""
-    start, n, moves = start.double(), len(x), Pairs(x, scores, kernel, backend, wide=True).moves
+    start, n, moves = start.double(), len(x), Pairs(x, scores, kernel, Run(backend), wide=True).moves
     shift = torch.zeros_like(start, requires_grad=True)
     log_factor = start.new_full((), math.log(_FIRST_FACTOR) if tune_bandwidth else 0, requires_grad=True)
     tuned = [shift, log_factor] if tune_bandwidth else [shift]
@@ -134,7 +134,7 @@ def _optimised(
     for step in range(_STEPS):
         optimiser.param_groups[0]["lr"] = _RATE * min(1, 3 * (_STEPS - step) / _STEPS)
         with torch.enable_grad():
-            pairs = Pairs(x, scores, widened(kernel, log_factor.exp(), x), backend, wide=True)
+            pairs = Pairs(x, scores, widened(kernel, log_factor.exp(), x), Run(backend), wide=True)
             tau = _features(pairs, start + moves(shift)).flatten(1)
             mean, size = tau.mean(0), tau.square().sum() / n
             # The second term keeps the ratio finite under the model, where the first vanishes.
@@ -156,7 +156,7 @@ def _summarise(
 
     def chunks() -> Iterator[Tensor]:
         for rows in slices(n, n if n <= size else max(256, _VALUES_AT_ONCE // size)):
-            yield _features(Pairs(x[rows], scores[rows], kernel, backend), at)
+            yield _features(Pairs(x[rows], scores[rows], kernel, Run(backend)), at)
             progress.advance(rows.stop - rows.start)
 
     sums = squares = products = shift = x.new_zeros((), dtype=torch.float64)

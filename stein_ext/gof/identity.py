@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from stein_ext._util.checks import check_finite
-from stein_ext._util.inputs import BackendName
+from stein_ext._util.run import BackendName
 from stein_ext.gof._preamble import carries_warnings, take_input
 from stein_ext.gof.results import CriticResult, upper_tail
 from stein_ext.learned.operators import Field, Trace, check_critic_options, operator_and_field

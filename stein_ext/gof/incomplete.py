@@ -2,13 +2,14 @@
 
 import torch
 
-from stein_ext._pairs import Pairs, whole_tiles
+from stein_ext._pairs import Pairs
 from stein_ext._util import random as _random
-from stein_ext._util.inputs import BackendName, as_count
+from stein_ext._util.inputs import as_count
 from stein_ext._util.memory import check_fits
 from stein_ext._util.progress import Progress
 from stein_ext._util.ranges import cut
-from stein_ext._util.windows import Window
+from stein_ext._util.run import BackendName, Run
+from stein_ext._util.windows import Window, whole_tiles
 from stein_ext.gof._preamble import carries_warnings, take_input
 from stein_ext.gof._resampling import multipliers as _multipliers
 from stein_ext.gof._resampling.draws import USUAL_DRAWS, draws_for, warn_if_powerless
@@ -60,7 +61,7 @@ def incomplete_ksd_test(
             first = max(0, rows.start - overlap)
             signs = _multipliers.rademacher_signs(seed, range(first, rows.stop), draws, x.device)
             window, part = Window(first_row=rows.start - first, most_lag=band), slice(first, rows.stop)
-            sums += Pairs(x[part], scores[part], kernel, backend).forms(signs, window)
+            sums += Pairs(x[part], scores[part], kernel, Run(backend)).forms(signs, window)
             bar.advance(len(rows))
     means = sums / (band * (2 * n - band - 1))
     method = f"Incomplete KSD test ({band:,} subdiagonals)"

@@ -6,7 +6,7 @@ import torch
 
 from stein_ext._pairs import Pairs
 from stein_ext._util import random as _random
-from stein_ext._util.inputs import BackendName
+from stein_ext._util.run import BackendName, Run
 from stein_ext.gof._preamble import carries_warnings, take_input
 from stein_ext.gof._resampling.bootstrap import Bootstrap, BootstrapName
 from stein_ext.gof._resampling.draws import USUAL_DRAWS
@@ -52,6 +52,6 @@ def ksd_test(
     test.adapt_to(given.x.T, given.lengths)
     test.check_fits(n, device)
     kernel = given.kernel(kernel)
-    pairs = Pairs(given.x, given.scores, kernel, backend, progress)
+    pairs = Pairs(given.x, given.scores, kernel, Run(backend, progress))
     multipliers = test.multipliers(_random.draw_seed(generator), range(n), given.lengths, device)
     return test.result(partial(pairs.forms, multipliers), pairs.total, n, kernel)

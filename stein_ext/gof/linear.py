@@ -1,7 +1,7 @@
 """The KSD test on disjoint pairs."""
 
 from stein_ext._pairs import Pairs
-from stein_ext._util.inputs import BackendName
+from stein_ext._util.run import BackendName, Run
 from stein_ext.gof._preamble import carries_warnings, take_input, warn_if_native
 from stein_ext.gof._resampling.draws import warn_if_powerless
 from stein_ext.gof.results import SteinTestResult, upper_tail
@@ -26,7 +26,7 @@ def linear_ksd_test(
     warn_if_native(backend, "linear_ksd_test")
     warn_if_powerless(upper_tail((given.n // 2) ** 0.5), given.alpha, given.n)
     x, scores, kernel, m = given.x, given.scores, given.kernel(kernel), given.n // 2
-    values = Pairs(x[:m], scores[:m], kernel, backend).paired((x[m : 2 * m], scores[m : 2 * m]))
+    values = Pairs(x[:m], scores[:m], kernel, Run(backend)).paired((x[m : 2 * m], scores[m : 2 * m]))
     statistic, largest = values.mean().item(), values.abs().max()
     if largest == 0:
         raise ValueError("u is zero on every pair, so the test is undefined: widen the bandwidth")

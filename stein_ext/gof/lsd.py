@@ -10,9 +10,10 @@ import torch
 from torch import nn
 
 from stein_ext._util import random as _random
-from stein_ext._util.inputs import BackendName, as_count, as_number, as_positive, check_choice
+from stein_ext._util.inputs import as_count, as_number, as_positive, check_choice
 from stein_ext._util.memory import check_fits
 from stein_ext._util.progress import Progress
+from stein_ext._util.run import BackendName
 from stein_ext.gof._preamble import carries_warnings, take_input
 from stein_ext.gof.identity import FEWEST_FOR_T, t_of
 from stein_ext.gof.results import CriticResult, upper_tail

@@ -4,16 +4,19 @@ import math
 from collections.abc import Callable
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from stein_ext._pairs import Pairs
 from stein_ext._util import random as _random
-from stein_ext._util.inputs import BackendName, as_count, as_rows_of
+from stein_ext._util.inputs import as_count, as_rows_of
+from stein_ext._util.lags import lagged_products
 from stein_ext._util.memory import check_fits
 from stein_ext._util.packing import unpack
 from stein_ext._util.progress import Progress
 from stein_ext._util.ranges import cut, slices
+from stein_ext._util.run import BackendName, Run
 from stein_ext.gof._preamble import carries_warnings, take_input
 from stein_ext.gof._resampling.autocorrelation import MarkovPlan
 from stein_ext.gof._resampling.bootstrap import Bootstrap
@@ -65,8 +68,8 @@ def nystrom_ksd_test(
     z, z_scores = x[chosen], scores[chosen]
     seed, sums = _random.draw_seed(generator), x.new_zeros(m, 1 + draws, dtype=torch.float64)
     with torch.no_grad(), Progress("Nyström test", progress, n) as bar:
-        whitener = projection(Pairs(z, z_scores, kernel, backend, wide=True).gram(), x.dtype)
-        pairs = Pairs(z, z_scores, kernel, backend)
+        whitener = projection(Pairs(z, z_scores, kernel, Run(backend), wide=True).gram(), x.dtype)
+        pairs = Pairs(z, z_scores, kernel, Run(backend))
         same_signs = torch.ones(1 + draws, dtype=torch.bool, device=x.device)
         for rows in cut(n, step):
             signs = unpack(test.multipliers(seed, rows, given.lengths, x.device), len(rows), x.dtype)
@@ -94,12 +97,10 @@ def _lost_to_flips(features: Callable[[slice], Tensor], n: int, step: int, plan:
     stretches = slices(n, max(step, 8 * plan.near))
     loss, rows = 0.0, 0
     for part in stretches[:: -(-len(stretches) // _MOST_STRETCHES)]:
-        series = features(part)
-        length = series.shape[1]
-        power = sum(torch.fft.rfft(block, 2 * length).abs().square().sum(0) for block in series.split(64))
-        products = torch.fft.irfft(power)[1 : min(length, plan.near + 1)]
-        lags = torch.arange(1, 1 + len(products), dtype=products.dtype, device=products.device)
-        loss, rows = loss + 2 * float(products @ (1 - (1 - 2 * plan.flip_probability) ** lags)), rows + length
+        series = features(part).cpu()
+        products = np.sum([lagged_products(block.numpy())[1 : plan.near + 1] for block in series.split(64)], 0)
+        lost_shares = 1 - (1 - 2 * plan.flip_probability) ** np.arange(1, 1 + len(products))
+        loss, rows = loss + 2 * float((products * lost_shares).sum()), rows + series.shape[1]
     return loss / (rows * n)
 
 

@@ -1,6 +1,6 @@
 """Which of two models fits better."""
 
-from stein_ext._util.inputs import BackendName
+from stein_ext._util.run import BackendName
 from stein_ext.discrepancies.exact import jackknife_error, mean_with_the_others
 from stein_ext.gof._preamble import carries_warnings, take_input
 from stein_ext.gof.identity import FEWEST_FOR_T

@@ -25,13 +25,6 @@ class SteinTestResult:
     kernel: Kernel | None = None  # with the bandwidth that was used
     null_distribution: Tensor | None = field(default=None, repr=False)  # the resampled statistics
     warnings: tuple[str, ...] = ()  # the reasons to doubt the verdict
-    # Released here, so every result takes and answers these. A test's new fields go in its own class alone.
-    critic: Callable[[Tensor], Tensor] | None = field(default=None, repr=False)
-    curves: TrainingCurves | None = field(default=None, repr=False)
-    flip_probability: float | None = None  # of the Markov bootstrap
-    autocorrelation_time: float | None = None
-    locations: Tensor | None = field(default=None, repr=False)
-    singles: "tuple[SteinTestResult, ...]" = field(default=(), repr=False)
 
     @property
     def reject(self) -> bool:
@@ -39,14 +32,21 @@ class SteinTestResult:
 
     def details(self) -> dict[str, Any]:
         """What the test found beyond its verdict, in values that JSON can hold."""
-        if self.flip_probability is None:
-            return {}
-        return {"flip_probability": self.flip_probability, "autocorrelation_time": self.autocorrelation_time}
+        return {}
 
     _VERDICTS: ClassVar[tuple[str, str]] = "no evidence against the model", "reject the model"
 
     def _own_rows(self) -> dict[str, object]:
         return {}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The first stored layout had one class for all results. The fields that are filled tell which it is now."""
+        vars(self).update(state)
+        kinds = {"critic": CriticResult, "locations": FSSDResult, "singles": AggregatedResult}
+        unset = None, ()
+        filled = [kind for name, kind in kinds.items() if all(state.get(name) is not each for each in unset)]
+        if type(self) is SteinTestResult and (filled or self.null_distribution is not None):
+            object.__setattr__(self, "__class__", filled[0] if filled else ResampledResult)
 
     def __str__(self) -> str:
         verdict = self._VERDICTS[self.reject]
@@ -56,10 +56,6 @@ class SteinTestResult:
             rows["kernel"] = self.kernel
         if self.null_distribution is not None:
             rows["resamples"] = f"{len(self.null_distribution):,}"
-        if self.flip_probability is not None:
-            rows["flips"] = (
-                f"probability {self.flip_probability:.3g}; the autocorrelation time is {self.autocorrelation_time:.3g}"
-            )
         lines = [f"  {name:<10} {value}" for name, value in (rows | self._own_rows()).items()]
         lines += [f"  {'warning':<10} {message}" for message in self.warnings]
         return "\n".join([f"{self.method}: {verdict} at alpha = {self.alpha:g}", *lines])
@@ -71,6 +67,18 @@ class ResampledResult(SteinTestResult):
 
     kernel: Kernel = field()
     null_distribution: Tensor = field(repr=False)
+    flip_probability: float | None = None  # of the Markov bootstrap
+    autocorrelation_time: float | None = None
+
+    def details(self) -> dict[str, Any]:
+        if self.flip_probability is None:
+            return {}
+        return {"flip_probability": self.flip_probability, "autocorrelation_time": self.autocorrelation_time}
+
+    def _own_rows(self) -> dict[str, object]:
+        if (flips := self.flip_probability) is None:
+            return {}
+        return {"flips": f"probability {flips:.3g}; the autocorrelation time is {self.autocorrelation_time:.3g}"}
 
     @classmethod
     def of(cls: type[_Result], statistic: Tensor, null: Tensor, **rest: Any) -> _Result:
@@ -100,6 +108,7 @@ class CriticResult(SteinTestResult):
     """Of a test of Stein's identity for one critic. `curves` show its training, if it had any."""
 
     critic: Callable[[Tensor], Tensor] = field(repr=False)
+    curves: TrainingCurves | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -123,6 +132,7 @@ class ModeWeightResult(SteinTestResult):
     modes: Tensor = field(repr=False)  # (modes, d)
     sample_shares: Tensor
     model_shares: Tensor
+    autocorrelation_time: float | None = None  # of chains
     _VERDICTS = "no evidence against the modes' weights", "the modes' weights are wrong"
 
     def details(self) -> dict[str, Any]:

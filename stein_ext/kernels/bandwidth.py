@@ -2,20 +2,12 @@
 
 from typing import Any, Literal
 
-import torch
 from torch import Tensor
 
 from stein_ext import _ops
 from stein_ext._util.checks import check_bandwidth
-from stein_ext._util.inputs import (
-    BackendName,
-    as_batch,
-    as_count,
-    as_number,
-    as_points,
-    as_real_tensor,
-    check_run_options,
-)
+from stein_ext._util.inputs import as_batch, as_count, as_number, as_points, as_real_tensor
+from stein_ext._util.run import BackendName, Run
 from stein_ext._util.spacing import MEDIAN_POINTS
 from stein_ext.types import Points
 
@@ -35,7 +27,7 @@ def median_bandwidth(
     >>> median_bandwidth([0.0, 1.0, 3.0])
     tensor(2., dtype=torch.float64)
     """
-    check_run_options(backend)
+    Run.of(backend)
     x = as_points(x, batched=True).detach()
     metric = None if preconditioner is None else as_real_tensor(preconditioner, "preconditioner").detach()
     median = _ops.median_bandwidth(as_batch(x), metric, as_count(max_points, "max_points", 2), backend)
@@ -54,15 +46,13 @@ def as_bandwidth(bandwidth: Any) -> Bandwidth:
     return bandwidth
 
 
-def bandwidths_for(
-    bandwidth: Bandwidth, preconditioner: Tensor | None, x: Tensor, backend: BackendName, check_finite: bool = True
-) -> Tensor:
-    """One for each problem of `x`, which is (..., n, d), in a flat tensor."""
+def bandwidths_for(bandwidth: Bandwidth, preconditioner: Tensor | None, x: Tensor, run: Run) -> Tensor | float:
+    """A number, or one for each problem of `x`, which is (..., n, d), in a flat tensor."""
     if isinstance(bandwidth, str):
         metric = None if preconditioner is None else preconditioner.detach()
-        return _ops.median_bandwidth(as_batch(x.detach()), metric, MEDIAN_POINTS, backend, check_finite)
+        return _ops.median_bandwidth(as_batch(x.detach()), metric, MEDIAN_POINTS, run.backend, run.check_finite)
     if isinstance(bandwidth, float):
-        return torch.full((x.shape[:-2].numel(),), bandwidth, dtype=torch.float64, device="cpu")
+        return bandwidth
     batch, sizes = x.shape[:-2] or (1,), bandwidth.shape
     if len(sizes) > len(batch) or any(sizes[i] not in (1, batch[i]) for i in range(-len(sizes), 0)):
         raise ValueError(

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from stein_ext import _ops
 from stein_ext._util.checks import is_concrete
-from stein_ext._util.inputs import BackendName, as_batch, as_points, as_positive, as_real_tensor, check_run_options
-from stein_ext._util.metric import factorise
+from stein_ext._util.inputs import as_batch, as_points, as_positive, as_real_tensor
+from stein_ext._util.run import BackendName, Run
 from stein_ext._util.warn import warn
 from stein_ext.kernels.bandwidth import Bandwidth, as_bandwidth, bandwidths_for
 from stein_ext.types import Points
@@ -26,10 +26,9 @@ class Reference(NamedTuple):
 
     x: Tensor  # (..., n, d), detached. Once whitened, it is float64
     dtype: torch.dtype  # of the user's points
-    backend: BackendName
+    run: Run
     whole_mean: Tensor | None = None  # (1, d), where `x` is only some of the rows
     wide: bool = False  # whether to work in float64 whatever `dtype` is
-    check_finite: bool = True
 
     def precision(self) -> torch.dtype:
         return torch.float64 if self.wide else self.dtype
@@ -39,7 +38,7 @@ class Reference(NamedTuple):
         if self.whole_mean is not None:
             return self.whole_mean
         x = as_batch(self.x).double()
-        sums = _ops.product(x.new_ones(1, 1, 1).expand(len(x), 1, x.shape[1]), x, self.backend)
+        sums = _ops.product(x.new_ones(1, 1, 1).expand(len(x), 1, x.shape[1]), x, self.run.backend)
         return sums.view(*self.x.shape[:-2], 1, -1) / x.shape[1]
 
 
@@ -76,7 +75,7 @@ class Kernel:
         if preconditioner is not None:
             preconditioner = as_real_tensor(preconditioner, "preconditioner")
             if not torch.compiler.is_compiling():
-                factorise(preconditioner)
+                _ops.factorise(preconditioner.detach(), torch.device("cpu"), "torch")
         self._set(bandwidth=as_bandwidth(bandwidth), preconditioner=preconditioner)
 
     def with_bandwidth(self, bandwidth: Bandwidth) -> "Kernel":
@@ -87,9 +86,8 @@ class Kernel:
         """The same kernel, with whatever it takes from a sample, such as `"median"`, replaced by its value on `x`."""
         if not self._is_open():
             return self
-        check_run_options(backend)
         x = as_points(x, batched=True).detach()
-        return self._resolved(Reference(x, x.dtype, backend))
+        return self._resolved(Reference(x, x.dtype, Run.of(backend)))
 
     def __add__(self, other: Any) -> "Kernel":
         return Sum(self, other) if isinstance(other, Kernel) else NotImplemented
@@ -136,15 +134,20 @@ class Kernel:
         """Whether it depends on x - y alone."""
         return all(inner._is_stationary() for inner in self._inner())
 
-    def _bandwidths(self, reference: Reference) -> Tensor:
-        """One for each problem, in a flat tensor."""
+    def _arguments(self, reference: Reference) -> _ops.KernelArguments:
+        """Of a kernel that is made from no other."""
+        raise TypeError(
+            f"{type(self).__name__} is not a kernel that stein_ext knows: Radial takes a formula of your own"
+        )
+
+    def _bandwidths(self, reference: Reference) -> Tensor | float:
         x = reference.x.to(reference.dtype) if isinstance(self.bandwidth, str) else reference.x
-        return bandwidths_for(self.bandwidth, self.preconditioner, x, reference.backend, reference.check_finite)
+        return bandwidths_for(self.bandwidth, self.preconditioner, x, reference.run)
 
     def _resolved(self, reference: Reference) -> "Kernel":
         if not isinstance(self.bandwidth, str):
             return self
-        median = self._bandwidths(reference).view(reference.x.shape[:-2])
+        median = torch.as_tensor(self._bandwidths(reference)).view(reference.x.shape[:-2])
         return self.with_bandwidth(median if median.ndim else median.item())
 
     def _shown(self) -> list[str]:
@@ -240,9 +243,12 @@ def checked_kernel(kernel: Any) -> Kernel:
 
 def widened(kernel: Kernel, factor: float | Tensor, x: Tensor) -> Kernel:
     """A kernel that is resolved on the (n, d) points `x`, with each bandwidth times `factor`."""
-    return kernel._mapped(
-        lambda leaf: leaf.with_bandwidth(factor * bandwidths_for(leaf.bandwidth, None, x, "auto").item())
-    )
+
+    def wider(leaf: Kernel) -> Kernel:
+        bandwidth = bandwidths_for(leaf.bandwidth, None, x, Run())
+        return leaf.with_bandwidth(factor * (bandwidth.item() if isinstance(bandwidth, Tensor) else bandwidth))
+
+    return kernel._mapped(wider)
 
 
 def follows_the_median(kernel: Kernel) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from stein_ext import _ops
 from stein_ext._util.checks import check_finite
-from stein_ext._util.inputs import BackendName
+from stein_ext._util.run import BackendName, Run
 from stein_ext._util.spacing import reference_rows
 from stein_ext._util.warn import warn
 from stein_ext.kernels.base import Kernel, Reference
@@ -72,7 +72,7 @@ def choose_kernel(kernel: Any, reference: Reference, scores: Tensor) -> Kernel:
     if _is_whitened(chosen):
         return chosen
     scores = scores[reference_rows(*scores.shape)]
-    if (factor := imbalance(scores, reference.backend)) <= _MOST_IMBALANCE:
+    if (factor := imbalance(scores, reference.run.backend)) <= _MOST_IMBALANCE:
         return chosen
     if kernel is None and (reference.x != reference.x[0]).any():
         return _whitened_default(reference, scores)
@@ -102,5 +102,5 @@ def kernel_for(kernel: Any, x: Tensor, scores: Tensor, backend: BackendName) -> 
     x, scores = x.detach(), scores.detach()
     check_finite(x[None], "x")
     check_finite(scores[None], "score")
-    reference = Reference(x, x.dtype, backend)
+    reference = Reference(x, x.dtype, Run(backend))
     return resolve_kernel(choose_kernel(kernel, reference, scores), reference)

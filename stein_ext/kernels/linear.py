@@ -6,8 +6,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from stein_ext import _ops
 from stein_ext._util.checks import is_concrete, is_finite
-from stein_ext._util.inputs import as_number, as_real_tensor
+from stein_ext._util.inputs import as_batch, as_number, as_real_tensor
 from stein_ext.kernels.bandwidth import Bandwidth
 from stein_ext.kernels.base import Kernel, Reference, describe_array
 
@@ -52,6 +53,11 @@ class Linear(Kernel):
         if self.centre.shape not in ((), x.shape[-1:], (*x.shape[:-2], x.shape[-1])):
             raise ValueError(f"centre has shape {tuple(self.centre.shape)}, but x has shape {tuple(x.shape)}")
         return self.centre.to(x.device, torch.float64).expand(*x.shape[:-2], x.shape[-1]).unsqueeze(-2)
+
+    def _arguments(self, reference: Reference) -> _ops.KernelArguments:
+        backend, centres = reference.run.backend, as_batch(self._centres(reference))
+        profile = _ops.LinearProfile(self.c, centres, lambda a, b: _ops.product(a, b, backend))
+        return _ops.KernelArguments(self._bandwidths(reference), None, profile)
 
     def _resolved(self, reference: Reference) -> Kernel:
         kernel = super()._resolved(reference)

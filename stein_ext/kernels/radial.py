@@ -8,7 +8,7 @@ from torch import Tensor
 
 from stein_ext import _ops
 from stein_ext._util.checks import check_imq
-from stein_ext._util.inputs import BackendName, as_number
+from stein_ext._util.inputs import as_number
 from stein_ext.kernels.bandwidth import Bandwidth
 from stein_ext.kernels.base import Kernel, Reference, checked_kernel, describe_function
 
@@ -102,6 +102,12 @@ class Radial(Kernel):
         super().__init__(bandwidth, preconditioner=preconditioner)
         self._set(profile=profile)
 
+    def _arguments(self, reference: Reference) -> _ops.KernelArguments:
+        if reference.run.backend == "native":
+            raise RuntimeError("backend='native' is not available: Radial runs on torch operations, so pass 'auto'")
+        profile = _ops.UserProfile(self.profile, reference.x.device)
+        return _ops.KernelArguments(self._bandwidths(reference), self.preconditioner, profile)
+
     def _shown(self) -> list[str]:
         return [describe_function(self.profile), *super()._shown()]
 
@@ -111,10 +117,3 @@ _DEFAULT = IMQ()
 
 def as_kernel(kernel: Any) -> Kernel:
     return _DEFAULT if kernel is None else checked_kernel(kernel)
-
-
-def kernel_arguments(kernel: Any, x: Tensor, backend: BackendName) -> _ops.KernelArguments:
-    """A built-in kernel as `torch.ops.stein_ext` takes it, for the points `x`, which are (..., n, d)."""
-    if not isinstance(kernel := as_kernel(kernel), BuiltIn):
-        raise TypeError(f"the ops take only RBF, IMQ and Matern52, not {kernel}")
-    return kernel._arguments(Reference(x, x.dtype, backend))

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from stein_ext import _ops
 from stein_ext._util.checks import check_finite, is_concrete, is_finite
-from stein_ext._util.inputs import BackendName, as_batch, as_real_tensor
+from stein_ext._util.inputs import as_batch, as_real_tensor
+from stein_ext._util.run import BackendName
 from stein_ext._util.spacing import robust_centre
 from stein_ext.kernels.base import Kernel, Reference, Wrapper, describe_array
 from stein_ext.kernels.radial import as_kernel
@@ -80,10 +81,6 @@ class Whitened(Wrapper):
             is_diagonal = covariance.ndim == 1
         self._set(covariance=covariance, constant_columns=(), _is_diagonal=is_diagonal)
 
-    # A test may whiten its default IMQ, and programs read that kernel's shape from the result.
-    c = property(lambda self: self.kernel.c)
-    beta = property(lambda self: self.kernel.beta)
-
     def _is_open(self) -> bool:
         return isinstance(self.covariance, str) or super()._is_open()
 
@@ -96,7 +93,7 @@ class Whitened(Wrapper):
                 raise ValueError(f"covariance has shape {tuple(covariance.shape)}, but x has shape {tuple(x.shape)}")
             return as_batch(covariance.to(x.device, torch.float64), own), self._is_diagonal, self.constant_columns
         concrete = is_concrete(x)
-        estimate = _ops.covariance(as_batch(x), self._is_diagonal, concrete, reference.backend)
+        estimate = _ops.covariance(as_batch(x), self._is_diagonal, concrete, reference.run.backend)
         variances = estimate if estimate.ndim == 2 else estimate.diagonal(0, 1, 2)
         constant = tuple((variances[0] == 0).nonzero()[:, 0].tolist()) if concrete else ()
         if constant:
@@ -108,10 +105,10 @@ class Whitened(Wrapper):
         if is_diagonal:
             root, inverse = covariance.sqrt(), covariance.rsqrt()
         else:
-            root, inverse = _ops.cholesky(covariance, reference.backend).unbind(1)
+            root, inverse = _ops.cholesky(covariance, reference.run.backend).unbind(1)
         centre = robust_centre(as_batch(reference.x))[:, None].double() if self._is_stationary() else None
         kept = sorted(set(range(root.shape[1])) - set(constant)) if constant else None
-        return Frame(root, inverse, centre, kept, reference.backend)
+        return Frame(root, inverse, centre, kept, reference.run.backend)
 
     def _resolved(self, reference: Reference) -> Kernel:
         kernel, batch = self, reference.x.shape[:-2]

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from stein_ext._util import random as _random
 from stein_ext._util.autograd import with_autograd
-from stein_ext._util.inputs import BackendName, as_number, check_choice, check_generator, check_run_options
+from stein_ext._util.inputs import as_number, check_choice, check_generator
+from stein_ext._util.run import BackendName, Run
 from stein_ext.learned.critics import Critic
 from stein_ext.models import take_sample
 from stein_ext.types import Points, Score
@@ -66,7 +67,7 @@ def lsd(
 def _evaluate(
     x: Any, score: Any, critic: Field, trace: Trace, generator: torch.Generator | None, backend: BackendName
 ) -> tuple[Tensor, Tensor]:
-    check_run_options(backend)
+    Run.of(backend)
     check_critic_options(critic, trace, generator)
     return operator_and_field(*take_sample(x, score, backend), critic, trace, generator)
 

@@ -8,18 +8,10 @@ from torch import Tensor, nn
 from stein_ext import _ops
 from stein_ext._util import random as _random
 from stein_ext._util.checks import check_finite
-from stein_ext._util.inputs import (
-    BackendName,
-    as_batch,
-    as_count,
-    as_number,
-    as_points,
-    as_real_tensor,
-    check_generator,
-    check_run_options,
-)
+from stein_ext._util.inputs import as_batch, as_count, as_number, as_points, as_real_tensor, check_generator
 from stein_ext._util.memory import check_fits
 from stein_ext._util.progress import Progress
+from stein_ext._util.run import BackendName, Run
 from stein_ext.types import Points
 
 
@@ -77,7 +69,7 @@ class GaussBernRBM(nn.Module):
 
     def score(self, x: Points, *, backend: BackendName = "auto") -> Tensor:
         """∇ log p(x) = b - x + κB tanh(κBᵀx + c), for `x` of `(..., n, d)`, in one fused pass."""
-        check_run_options(backend)
+        Run.of(backend)
         x, B, b, c = self._with_points(x)
         batch = self._batch_shape(x)
         if B.ndim == 2 and b.ndim == c.ndim == 1:

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from stein_ext._util.checks import check_finite
-from stein_ext._util.inputs import EVENTS_ADVICE, BackendName, as_companion, as_count, as_points, as_real_tensor
+from stein_ext._util.inputs import EVENTS_ADVICE, as_companion, as_count, as_points, as_real_tensor
 from stein_ext._util.labels import aligned, check_columns
+from stein_ext._util.run import BackendName
 from stein_ext.models.log_densities import LogDensityScore
 from stein_ext.models.scores import evaluate, in_either_precision, is_model, scores_at
 from stein_ext.types import Points, Score

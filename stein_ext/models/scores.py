@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from stein_ext._util.autograd import with_autograd
-from stein_ext._util.inputs import EVENTS_ADVICE, BackendName, as_companion
+from stein_ext._util.inputs import EVENTS_ADVICE, as_companion
+from stein_ext._util.run import BackendName
 from stein_ext._util.warn import warn
 from stein_ext.models.log_densities import COUPLED_ROWS, couples_rows, gradients, score_from_log_prob
 from stein_ext.models.rbm import GaussBernRBM

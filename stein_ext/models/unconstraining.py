@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.distributions import Distribution, biject_to, constraints
 
 from stein_ext._util.checks import check_finite
-from stein_ext._util.inputs import BackendName, as_companion, as_points, as_real_tensor, check_run_options
+from stein_ext._util.inputs import as_companion, as_points, as_real_tensor
+from stein_ext._util.run import BackendName, Run
 from stein_ext.models.log_densities import gradients
 from stein_ext.models.samples import adapted, flatten_events, is_list_of_chains
 from stein_ext.models.scores import check_distribution, distribution_scores, is_model
@@ -28,7 +29,7 @@ def unconstrain(x: Chains, score: Score, support: Any = None, *, backend: Backen
     tensor([[ 0.5000],
             [-1.0000]], dtype=torch.float64)
     """
-    check_run_options(backend)
+    Run.of(backend)
     if support is None and (not isinstance(score, Distribution) or (support := support_of(score)) is None):
         raise TypeError("unconstrain needs the support, as a torch constraint such as constraints.positive")
     event_dims = 1 if isinstance(support, list | tuple) else max(1, _checked(support).event_dim)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from stein_ext._util.checks import check_finite, is_finite
-from stein_ext._util.inputs import BackendName, as_companion, as_points, as_real_tensor
+from stein_ext._util.inputs import as_companion, as_points, as_real_tensor
+from stein_ext._util.run import BackendName
 from stein_ext.models import is_model, scores_at
 
 

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stein_ext._util.inputs import BackendName, as_count, as_points, check_run_options
+from stein_ext._util.inputs import as_count, as_points
 from stein_ext._util.progress import Progress
+from stein_ext._util.run import BackendName, Run
 from stein_ext.discrepancies import ksd_squared
 from stein_ext.kernels import Kernel, as_kernel
 from stein_ext.models import adapted, scores_at
@@ -60,7 +61,7 @@ def ksd_descent(
     >>> ksd_descent(torch.tensor([[-1.0], [1.0]]), lambda x: 1 - x, IMQ(2.0), steps=50).mean().round()
     tensor(1.)
     """
-    check_run_options(backend, progress)
+    Run.of(backend, progress)
     check_is_model(score)
     x0, score = adapted(x0, score)
     steps, x = as_count(steps, "steps", 0), as_points(x0, "x0").detach().clone()

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stein_ext._util.inputs import BackendName, as_count, as_positive, check_run_options
+from stein_ext._util.inputs import as_count, as_positive
 from stein_ext._util.progress import Progress
+from stein_ext._util.run import BackendName, Run
 from stein_ext._util.warn import warn
 from stein_ext.discrepancies import witness
 from stein_ext.kernels import Kernel
@@ -44,7 +45,7 @@ def svgd(
     >>> svgd(start, lambda p: {"a": 3 - p["a"]}, steps=200)["a"].mean().round()
     tensor(3.)
     """
-    check_run_options(backend, progress)
+    Run.of(backend, progress)
     check_is_model(score)
     if not (callback is None or callable(callback)):
         raise TypeError(f"callback must be a function of the step and the particles, not {callback!r}")

@@ -16,20 +16,11 @@ _PAIRS_AT_ONCE, _MOST_CACHED_VALUES = 128, 2**24
 
 
 class Objective(NamedTuple):
-    """At step t, row i costs uᵢᵢ + offsetᵢ - t driftᵢ + 2 Σ uᵢⱼ over the rows j already chosen."""
+    """That of `Columns.greedy`."""
 
     u: Columns
     offset: Tensor | float = 0.0
     drift: Tensor | float = 0.0
-
-    def greedy(self, m: int, progress: Progress) -> list[int]:
-        cost, chosen = self.u.diagonal + self.offset, []
-        progress.total += m
-        for step in range(1, m + 1):
-            chosen.append(self.u.least(cost - step * self.drift))
-            cost.add_(self.u.column(chosen[-1]), alpha=2)
-            progress.advance(1)
-        return chosen
 
     def swapped(self, start: list[int], passes: int, progress: Progress) -> tuple[list[int], float]:
         """The sorted rows after at most so many passes, and the sum of u over their pairs.

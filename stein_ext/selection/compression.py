@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from stein_ext._pairs import Pairs
-from stein_ext._util.inputs import BackendName, as_count, check_choice, check_run_options
+from stein_ext._util.inputs import as_count, check_choice
 from stein_ext._util.memory import check_fits
 from stein_ext._util.progress import Progress
+from stein_ext._util.run import BackendName, Run
 from stein_ext.kernels import Kernel
 from stein_ext.kernels.default import kernel_for
 from stein_ext.models import take_chains
@@ -48,11 +49,11 @@ def compress(
     >>> chosen.indices, chosen.weights
     (tensor([1, 2, 3]), tensor([0.2948, 0.4104, 0.2948], dtype=torch.float64))
     """
-    check_run_options(backend, progress)
+    Run.of(backend, progress)
     check_choice(weights, "weights", ("equal", "simplex", "signed"))
     m, (x, scores, _) = as_count(m, "m"), take_chains(x, score, backend, finite=True)
     kernel = kernel_for(kernel, x, scores, backend)
-    return compressed(Pairs(x, scores, kernel, backend), kernel, m, weights, backend, progress)
+    return compressed(Pairs(x, scores, kernel, Run(backend)), kernel, m, weights, backend, progress)
 
 
 @torch.no_grad()
@@ -81,7 +82,7 @@ def _equal(pairs: Pairs, kernel: Kernel, m: int, backend: BackendName, progress:
         return chosen
 
     def gram(rows: Tensor, columns: Tensor) -> Tensor:
-        block = Pairs(pairs.x[rows], pairs.scores[rows], kernel, backend, wide=True)
+        block = Pairs(pairs.x[rows], pairs.scores[rows], kernel, Run(backend), wide=True)
         return block.gram((pairs.x[columns], pairs.scores[columns]))
 
     start = halved(gram, pairs.thin(m << halvings), m, progress)

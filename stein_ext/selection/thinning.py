@@ -7,8 +7,9 @@ from torch import Tensor
 
 from stein_ext._pairs import Pairs
 from stein_ext._util.checks import is_concrete
-from stein_ext._util.inputs import BackendName, as_count, as_number, check_run_options
+from stein_ext._util.inputs import as_count, as_number
 from stein_ext._util.progress import Progress
+from stein_ext._util.run import BackendName, Run
 from stein_ext._util.warn import warn
 from stein_ext.kernels import Kernel, Whitened
 from stein_ext.kernels.default import ScalingWarning, kernel_for
@@ -46,12 +47,12 @@ def thin(
     >>> thin([-3.0, -1.0, 0.0, 1.0], lambda x: -x, 3, IMQ(1.0))
     tensor([2, 1, 3])
     """
-    check_run_options(backend, progress)
+    Run.of(backend, progress)
     m, passes, chains = as_count(m, "m"), as_count(passes, "passes", 0), take_chains(x, score, backend)
     points, scores, is_default = chains.x.detach(), chains.scores.detach(), kernel is None
     if is_concrete(points) and is_concrete(scores):  # under torch.compile or vmap, the default is plain IMQ
         kernel = kernel_for(kernel, points, scores, backend)
-    pairs, strength = Pairs(points, scores, kernel, backend, progress), _strength(regularisation, log_prob, m)
+    pairs, strength = Pairs(points, scores, kernel, Run(backend, progress)), _strength(regularisation, log_prob, m)
     if log_prob is None and laplacian is None:
         return thinned(pairs, m, passes, progress)
 
@@ -69,7 +70,7 @@ def thin(
     drift = 0.0 if log_prob is None else strength * (values := per_row(log_prob, "log_prob")).sub(values.max())
     objective = Objective(pairs.columns(), offset, drift)
     with Progress("thinning", progress) as bar:
-        chosen = objective.greedy(m, bar)
+        chosen = objective.u.greedy(m, bar, offset, drift)[0].tolist()
         return torch.tensor(objective.swapped(chosen, passes, bar)[0] if passes else chosen, device=points.device)
 
 

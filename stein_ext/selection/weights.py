@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from stein_ext._pairs import Pairs
-from stein_ext._util.inputs import BackendName, as_count, as_positive, check_run_options
+from stein_ext._util.inputs import as_count, as_positive
 from stein_ext._util.progress import Progress
+from stein_ext._util.run import BackendName, Run
 from stein_ext._util.warn import warn
 from stein_ext.kernels import Kernel
 from stein_ext.kernels.default import kernel_for
@@ -37,7 +38,7 @@ def stein_weights(
     >>> stein_weights([-1.0, 1.0, 9.0], torch.neg, IMQ(1.0)).round(decimals=1)
     tensor([0.5000, 0.5000, 0.0000], dtype=torch.float64)
     """
-    check_run_options(backend, progress)
+    Run.of(backend, progress)
     max_steps, (given, scores, _) = as_count(max_steps, "max_steps"), take_chains(x, score, backend)
     n, by_default = len(given), tolerance is None
     tolerance = 0.01 if tolerance is None else as_positive(tolerance, "tolerance")
@@ -45,7 +46,7 @@ def stein_weights(
     scores = scores.detach()
     kernel, x = kernel_for(kernel, given, scores, backend), given.detach()
     with torch.no_grad(), Progress("Stein weights", progress, max_steps) as bar:
-        pairs = Pairs(x, scores, kernel, backend, wide=True)
+        pairs = Pairs(x, scores, kernel, Run(backend), wide=True)
         landmarks = torch.linspace(0, n - 1, min(n, _LANDMARKS), dtype=torch.float64, device=x.device).round().long()
         columns = pairs.gram((x[landmarks], scores[landmarks]))
         weights, excess = _simplex.minimise(

@@ -21,10 +21,9 @@ from cases import (
 )
 
 import stein_ext as se
-from stein_ext import _backends
-from stein_ext._backends import compact, launcher, self_check
+from stein_ext._backends import compact, launcher, planning, self_check
+from stein_ext._backends.problem import Call
 from stein_ext._backends.self_check import Family, find_fault
-from stein_ext._ops import matrices
 
 emulated = pytest.mark.emulated
 
@@ -125,20 +124,19 @@ def test_sound_kernels_pass_the_self_check(emulate, kernel):
 @pytest.fixture
 def test_card(monkeypatch):
     """A GPU's backend over the CPU's kernels, whose self-checks give the listed outcomes and then pass."""
-    kernels, checked, outcomes = _backends._native(CPU), [], {}
+    kernels, checked, outcomes = planning._native(CPU), [], {}
 
     def find_fault(native, device, family):
         checked.append(family)
         return outcomes.pop(family.kernel, lambda: "")()
 
-    monkeypatch.setattr(_backends.loader, "why_no_cuda", lambda: "")
-    monkeypatch.setattr(_backends, "describe_gpu", lambda _: "a test card (sm_50)")
-    monkeypatch.setattr(_backends, "_native", lambda _: kernels)
-    monkeypatch.setattr(_backends, "_warned", set())
-    for name in "_gpu_fault", "_proven":
-        monkeypatch.setattr(_backends, name, functools.cache(getattr(_backends, name).__wrapped__))
+    monkeypatch.setattr(planning.loader, "why_no_cuda", lambda: "")
+    monkeypatch.setattr(planning, "describe_gpu", lambda _: "a test card (sm_50)")
+    monkeypatch.setattr(planning, "_native", lambda _: kernels)
+    monkeypatch.setattr(planning, "_warned", set())
+    monkeypatch.setattr(planning, "_gpu_fault", functools.cache(planning._gpu_fault.__wrapped__))
     monkeypatch.setattr(self_check, "find_fault", find_fault)
-    monkeypatch.setattr(matrices, "select", lambda name, _: _backends.select(name, torch.device("cuda", 99)))
+    monkeypatch.setattr(Call, "device", torch.device("cuda", 99))
     return checked, outcomes
 
 
@@ -156,7 +154,7 @@ def test_each_family_is_checked_once_before_its_first_use(test_card):
     checked, _ = test_card
     for d in 200, 300:
         se.stein_terms(*oracle.sample(9, d), se.Matern52(1.0, preconditioner=torch.ones(d)))
-    assert checked == [Family(), Family("terms", torch.float64, "matern52", 0.0, True, 131)]
+    assert checked == [Family(), Family("terms", torch.float64, "matern52", True, 131)]
 
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError("no room"), RuntimeError("CUDA error: out of memory")])

@@ -13,8 +13,10 @@ import pytest
 import torch
 
 import stein_ext as se
-from stein_ext import _backends, cli
-from stein_ext._backends import launcher, loader
+from stein_ext import cli
+from stein_ext._backends import launcher, loader, planning
+from stein_ext._backends.problem import Call
+from stein_ext._backends.twin import Twin
 from stein_ext._util import progress as _progress
 
 
@@ -121,8 +123,8 @@ except RuntimeError as error: print(error)"""
 def test_a_device_without_kernels_gets_the_twin():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert isinstance(_backends.select("auto", torch.device("xpu")), _backends.Twin)
-    assert "no native kernels for the device xpu" in str(caught[0].message)
+        assert isinstance(planning.plan(Call("row sums", torch.empty(1, 9, 2, device="meta"), "auto")), Twin)
+    assert "no native kernels for the device meta" in str(caught[0].message)
 
 
 def test_the_instruction_set_can_be_forced(monkeypatch):

@@ -5,11 +5,10 @@ from functools import partial
 import oracle
 import pytest
 import torch
-from cases import assert_gradients, assert_witness, every_kernel, gradients, make_kernel
+from cases import assert_gradients, assert_witness, every_kernel, gradients, kernel_arguments, make_kernel
 
 import stein_ext as se
 from stein_ext._backends import compact, self_check
-from stein_ext.kernels import kernel_arguments
 
 pytestmark = pytest.mark.native
 

@@ -1,18 +1,18 @@
 """The Markov bootstrap, and the windows of the triangle that it runs on."""
 
+from stein_ext._pairs import Pairs
+from stein_ext._util.run import Run
 import oracle
 import pytest
 import torch
-from cases import random_multipliers
-from stein_ext.ksd_tests import window_forms
+from cases import kernel_arguments, random_multipliers
 
 import stein_ext as se
 from stein_ext._backends import launcher
-from stein_ext._pairs import Window
 from stein_ext._util import random as _random
+from stein_ext._util.windows import Window
 from stein_ext.gof._resampling import multipliers as _multipliers
 from stein_ext.gof._resampling.autocorrelation import integrated_time
-from stein_ext.kernels import kernel_arguments
 
 CPU = torch.device("cpu")
 
@@ -28,7 +28,7 @@ def assert_window(target, dtype, n, window):
     for kind in "signs", "counts":
         packed = random_multipliers(kind, n, 3)
         w = oracle.unpack(packed, n)
-        got = target(lambda *values, backend: window_forms(*values, window, backend, False), packed, x, s, kernel)
+        got = target(lambda w, *values, backend: Pairs(*values, Run(backend)).forms(w, window), packed, x, s, kernel)
         assert (
             (got - 2 * (u @ w * w).sum(0)).abs() <= 2 * oracle.TOLERANCE[dtype] * (u.abs() @ w.abs() * w.abs()).sum(0)
         ).all()

@@ -1,5 +1,6 @@
 """Every kind of kernel in every function that takes one, against the autograd oracle."""
 
+from stein_ext._util.run import Run
 import pickle
 from functools import cache
 
@@ -11,7 +12,8 @@ import torch
 from cases import COMPOSITES, COVARIANCE, assert_matches, bump, every_composite, on_target, random_multipliers, recorded
 
 import stein_ext as se
-from stein_ext._pairs import Pairs, Window
+from stein_ext._pairs import Pairs
+from stein_ext._util.windows import Window
 from stein_ext.gof import SCORE_TESTS
 
 
@@ -70,7 +72,7 @@ def test_the_bootstraps_forms(target, dtype, name, kind):
     (x, s, kernel, u), multipliers = problem(name, dtype), random_multipliers(kind, 70, 5)
 
     def forms(multipliers, x, s, backend):
-        return Pairs(x, s, kernel, backend).forms(multipliers)
+        return Pairs(x, s, kernel, Run(backend)).forms(multipliers)
 
     w, u = oracle.unpack(multipliers, 70), u.clone().fill_diagonal_(0)
     error = on_target(target, kernel)(forms, multipliers, x, s) - (u @ w * w).sum(0)
@@ -81,7 +83,7 @@ def test_the_bootstraps_forms(target, dtype, name, kind):
 @pytest.mark.parametrize("window", [Window(), Window(most_lag=130), Window(least_lag=70), Window(768, 768, 9)], ids=str)
 def test_windows_over_many_tiles(name, window):
     (x, s), rows, multipliers = oracle.sample(1100, 3), torch.arange(1100), random_multipliers("signs", 1100, 3)
-    pairs, lags, w = Pairs(x, s, COMPOSITES[name], "auto"), rows[:, None] - rows, oracle.unpack(multipliers, 1100)
+    pairs, lags, w = Pairs(x, s, COMPOSITES[name], Run()), rows[:, None] - rows, oracle.unpack(multipliers, 1100)
     inside = (rows[:, None] >= window.first_row) & (rows < window.columns)
     u = pairs.gram() * (inside & (lags >= window.least_lag) & (lags <= window.most_lag))
     torch.testing.assert_close(pairs.row_sums(x[:, 0].exp(), window)[0], u @ x[:, 0].exp())
@@ -270,7 +272,6 @@ ERRORS = {
     "centre must be a point or 'mean'": lambda: se.Linear(centre="median"),
     r"centre has shape \(3,\)": lambda: se.ksd(X, -X, se.Linear(centre=[0, 0, 0])),
     "bandwidth must be positive": lambda: se.ksd(X, -X, se.Linear(torch.tensor(-1.0))),
-    "the ops take only": lambda: se.kernels.kernel_arguments(se.Linear(), X, "auto"),
     "weights must not be negative": lambda: se.ksd(X, -X, se.Linear(), weights=-X[:, 0].abs()),
     "U-statistic needs at least 2": lambda: se.ksd_squared(X[:1], X[:1], se.Linear(1.0)),
     "v has 5 rows": lambda: se.stein_matvec(X, -X, X[:5], se.Linear()),

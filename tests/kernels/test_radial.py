@@ -10,8 +10,8 @@ import torch
 from cases import two_scales
 
 import stein_ext as se
-from stein_ext._pairs.jets import by_chain_rule
-from stein_ext._pairs.profile import UserProfile
+from stein_ext._backends.jets import by_chain_rule
+from stein_ext._backends.user_profile import UserProfile
 
 RATE = torch.tensor(0.7, dtype=torch.float64)
 KNOWN_TO_JETS = {
@@ -30,7 +30,7 @@ KNOWN_TO_JETS = {
 def test_jets_agree_with_autograd(name):
     r, profile = torch.linspace(0, 9, 50, dtype=torch.float64), KNOWN_TO_JETS[name]
     got = [each.whole() for each in by_chain_rule(profile, r)]
-    torch.testing.assert_close(got, list(UserProfile(profile, r.device).derivatives(r)), rtol=1e-10, atol=1e-14)
+    torch.testing.assert_close(got, list(UserProfile(profile, r.device).by_autograd(r)), rtol=1e-10, atol=1e-14)
 
 
 def rbf_by_autograd(r):

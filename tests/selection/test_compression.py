@@ -1,5 +1,6 @@
 """Swaps, regularised and gradient-free thinning, and `compress`."""
 
+from stein_ext._util.run import Run
 import inspect
 import json
 
@@ -31,7 +32,7 @@ KERNELS = [
 def test_columns(target, kernel):
     x, s = oracle.sample(70, 3)
     u, expected = (
-        Pairs(x.to(target.device), s.to(target.device), kernel, target.backend).columns(),
+        Pairs(x.to(target.device), s.to(target.device), kernel, Run(target.backend)).columns(),
         se.stein_gram(x, s, kernel),
     )
     torch.testing.assert_close(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from stein_ext._util.lags import lagged_products
 from stein_ext._util.warn import warn
 
 _FEWEST_EFFECTIVE_POINTS = 25
@@ -29,8 +30,7 @@ def _as_rows(series: np.ndarray, lengths: Sequence[int]) -> np.ndarray:
 def _correlations(series: np.ndarray, lengths: Sequence[int]) -> np.ndarray:
     """At an even number of lags, from 0. The chains share one mean, so chains that disagree stay correlated."""
     n, rows = max(lengths), _as_rows(series - series.mean(), lengths)
-    size = 2 ** math.ceil(math.log2(2 * n))
-    covariance = np.fft.irfft(np.square(np.abs(np.fft.rfft(rows, size))).sum(0), size)[: n - n % 2]
+    covariance = lagged_products(rows)[: n - n % 2]
     return covariance / covariance[0] if covariance[0] > 1e-20 else np.zeros(2)
 
 

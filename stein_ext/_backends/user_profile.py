@@ -1,13 +1,14 @@
 """A user's radial profile: its derivatives by autograd, and what a few probes show of it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from stein_ext._pairs.jets import Scaled, by_chain_rule
+from stein_ext._backends.jets import Scaled, by_chain_rule
+from stein_ext._backends.profiles import Derivatives, Profile
+from stein_ext._util.autograd import leaves_of
 
 _PROBES = [0.0, 1e-100, 1e-50, *(10 ** (power / 2) for power in range(-24, 17))]
 _SMOOTHNESS = (
@@ -22,19 +23,14 @@ def _derivative(values: Tensor, r: Tensor, keep_graph: bool) -> Tensor:
     return torch.autograd.grad(values.sum(), r, create_graph=keep_graph, materialize_grads=True)[0]
 
 
-def _leaves(tensor: Tensor) -> list[Tensor]:
-    """The leaves of autograd from which it was computed."""
-    nodes, seen, leaves = [tensor.grad_fn], set(), []
-    while nodes:
-        node: Any = nodes.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            leaves += [node.variable] if hasattr(node, "variable") else []
-            nodes += [following for following, _ in node.next_functions]
-    return leaves
+def _products_are_exact(device: torch.device) -> bool:
+    """False where torch may cut the operands of a float32 product to TF32 or bfloat16."""
+    matrix = torch.full((64, 64), 1 + 2**-16, dtype=torch.float32, device=device)
+    with torch.autocast(device.type, enabled=False):
+        return bool((matrix @ matrix)[0, 0] > 64)
 
 
-class UserProfile:
+class UserProfile(Profile):
     def __init__(self, function: Callable[[Tensor], Tensor], device: torch.device) -> None:
         self._function = function
         with torch.inference_mode(False), torch.enable_grad():
@@ -50,26 +46,30 @@ class UserProfile:
             except RuntimeError:  # as from a product with float32 weights, which takes no float64
                 self._function = lambda r: function(r.float()).to(r.dtype)
                 values = self._checked(r)
-            self.parameters = _leaves(values)
+            self.parameters = leaves_of(values)
         with torch.no_grad():
-            self._probes, self._values = r, torch.stack(self.derivatives(r))
+            self._values = torch.stack(self.by_autograd(r))
             # Such as 1 / exp(r) overflows on its way to nothing, so it is held where it has become negligible.
             last = int(self._values.isfinite().all(0).cumprod(0).sum()) - 1
             if 0 < last < len(r) - 1 and self._values[0, last].abs() < 1e-16 * self._values[0, 0]:
                 unheld = self._function
                 self._function = lambda r: unheld(r.clamp(max=_PROBES[last]))
-                self._values = torch.stack(self.derivatives(r))
+                self._values = torch.stack(self.by_autograd(r))
         value, first, second = self._values.cpu().numpy()
         self._check(value, first, second)
-        # As in csrc/common/profiles.h: the relative change of u per unit of error in r.
         self.sensitivity = float(max(np.abs(first).max() / value[0], np.abs(second).max() / np.abs(first).max()))
         self._knows_chain_rule = True
         try:
             self._knows_chain_rule = self._agrees(r, 1e-12)
         except Exception:  # the profile has run on a tensor, so it only asks more of a jet than one can do
             self._knows_chain_rule = False
+        self.holds_in_float32 = 1e-6 < value[0] < 1e6 and _products_are_exact(device) and self._agrees(r.float(), 1e-6)
 
-    def derivatives(self, r: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def derivatives(self, r: Tensor) -> Derivatives:
+        value, first, second = self._scaled(r)
+        return Derivatives(value.whole(), first.times(Scaled(-2.0)).whole(), second.times(Scaled(-4.0)).whole())
+
+    def by_autograd(self, r: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """φ, φ′ and φ″. They are differentiable where gradients are on."""
         differentiable = torch.is_grad_enabled() and (r.requires_grad or bool(self.parameters))
         with torch.inference_mode(False), torch.enable_grad():
@@ -80,19 +80,15 @@ class UserProfile:
             second = _derivative(first, r, differentiable)
         return (value, first, second) if differentiable else (value.detach(), first.detach(), second)
 
-    def scaled(self, r: Tensor) -> Sequence[Scaled]:
+    def _scaled(self, r: Tensor) -> Sequence[Scaled]:
         """φ, φ′ and φ″ in the fewest passes, where no gradient is wanted."""
         if self._knows_chain_rule and not torch.is_grad_enabled():
             return by_chain_rule(self._function, r)
-        return [Scaled(1.0, values) for values in self.derivatives(r)]
-
-    def holds_in_float32(self) -> bool:
-        """Whether its derivatives keep their digits there."""
-        return 1e-6 < self._values[0, 0].item() < 1e6 and self._agrees(self._probes.float(), 1e-6)
+        return [Scaled(1.0, values) for values in self.by_autograd(r)]
 
     @torch.no_grad()
     def _agrees(self, r: Tensor, tolerance: float) -> bool:
-        values = torch.stack([each.whole() for each in self.scaled(r)])
+        values = torch.stack([each.whole() for each in self._scaled(r)])
         errors = (values - self._values).abs().amax(1) / self._values.abs().amax(1)
         return values.dtype == r.dtype and bool(errors.max() < tolerance)
 
