@@ -22,6 +22,7 @@ from stein_ext.discrepancies import (
     witness,
 )
 from stein_ext.discrepancies.discrete import discrete_ksd_squared
+from stein_ext.draws import Draws
 from stein_ext.estimation import Expectation, expectation
 from stein_ext.gof import (
     AggregatedResult,
@@ -44,13 +45,14 @@ from stein_ext.gof import (
     stein_identity_test,
 )
 from stein_ext.gof._resampling.autocorrelation import AutocorrelationWarning
+from stein_ext.intake import flatten_events, unconstrain
 from stein_ext.kernels import IMQ, RBF, Kernel, Linear, Matern52, Radial, Tilted, Whitened, median_bandwidth
 from stein_ext.kernels.default import ScalingWarning
 from stein_ext.learned import AffineCritic, MLPCritic, lsd, stein_operator
 from stein_ext.learned.training import TrainingCurves
-from stein_ext.models import BernoulliRBM, GaussBernRBM, Ising, flatten_events, score_from_log_prob, unconstrain
+from stein_ext.models import BernoulliRBM, GaussBernRBM, Ising, score_from_log_prob
 from stein_ext.particles import ksd_descent, svgd
-from stein_ext.readers import Draws, read_array, read_draws, read_stan, read_text
+from stein_ext.readers import read_array, read_draws, read_stan, read_text
 from stein_ext.readers.samplers import from_arviz, from_cmdstanpy, from_emcee, from_numpyro, from_pymc, from_pyro
 from stein_ext.selection import Compression, compress, stein_weights, thin
 

@@ -20,7 +20,10 @@ _CLASSES = {
     "kernels.IMQ": "IMQ",
     "kernels.Matern52": "Matern52",
     "kernels.RBF": "RBF",
+    "models.samples._OnEvents": "draws.functions.Scorer",
     "rbm.GaussBernRBM": "GaussBernRBM",
+    "readers.draws.Draws": "Draws",
+    "readers.draws._DrawsWithRoom": "Draws",
     "results.SteinTestResult": "SteinTestResult",
     "results.TrainingCurves": "TrainingCurves",
 }
@@ -30,6 +33,8 @@ def install() -> None:
     for stored, today in _CLASSES.items():
         path, _, name = f"stein_ext.{stored}".rpartition(".")
         kind = pkgutil.resolve_name(f"stein_ext:{today}")
-        setattr(sys.modules.setdefault(path, ModuleType(path)), name, kind)
         if kind.__name__ == name:
             kind.__module__ = path
+        else:
+            kind = type(name, (kind,), {"__module__": path})
+        setattr(sys.modules.setdefault(path, ModuleType(path)), name, kind)

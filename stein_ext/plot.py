@@ -8,10 +8,10 @@ import torch
 
 from stein_ext._util.arguments import describe_shared
 from stein_ext._util.inputs import as_count, as_real_tensor
-from stein_ext._util.run import BackendName
+from stein_ext._util.run import BackendName, Run
 from stein_ext.gof import SteinTestResult
-from stein_ext.models.samples import chain_rows, take_chains
-from stein_ext.types import Chains, Points, Score
+from stein_ext.intake import as_draws, in_the_tables_order, scored
+from stein_ext.types import Sample, Score
 
 try:
     from matplotlib.axes import Axes
@@ -66,7 +66,7 @@ def null_distribution(result: SteinTestResult, *, ax: Axes | None = None) -> Axe
 
 
 def cumulative_ksd(
-    x: Chains,
+    x: Sample,
     score: Score | None = None,
     kernel: Kernel | None = None,
     *,
@@ -76,7 +76,7 @@ def cumulative_ksd(
 ) -> Axes:
     """The KSD of each prefix on log axes, beside the slope n^(-1/2) at which a correct sampler's falls.
 
-    Without `score`, `x` is the curve that `se.cumulative_ksd` returned.
+    `x` may also be the curve that `se.cumulative_ksd` returned.
 
     `label` names the curve in the legend.
 
@@ -85,9 +85,8 @@ def cumulative_ksd(
     >>> plot.cumulative_ksd(x, torch.neg).figure.savefig("ksd.png")
     """
     with torch.no_grad():
-        curve = (
-            as_real_tensor(x, "x") if score is None else discrepancies.cumulative_ksd(x, score, kernel, backend=backend)
-        )
+        is_curve = score is None and (isinstance(x, torch.Tensor) or np.asarray(x).dtype.kind in "iuf")
+        curve = as_real_tensor(x, "x") if is_curve else discrepancies.cumulative_ksd(x, score, kernel, backend=backend)
     if curve.ndim != 1 or len(curve) == 0:
         raise ValueError(f"without score, x must be a curve of shape (n,), not {tuple(curve.shape)}")
     sizes = np.unique(np.geomspace(1, len(curve), _MOST_POINTS_DRAWN).round().astype(np.int64))
@@ -103,8 +102,8 @@ def cumulative_ksd(
 
 
 def witness(
-    x: Points,
-    score: Score,
+    x: Sample,
+    score: Score | None = None,
     kernel: Kernel | None = None,
     *,
     grid: int = 20,
@@ -119,7 +118,8 @@ def witness(
     >>> x = torch.randn(200, 2)
     >>> plot.witness(x, lambda x: 1 - x).figure.savefig("witness.png")
     """
-    grid, (x, score, _) = as_count(grid, "grid", 2), take_chains(x, score, backend)
+    grid, draws = as_count(grid, "grid", 2), scored(x, score, Run.of(backend), keeps_graph=False)
+    x = draws.rows
     if x.shape[1] != 2:
         raise ValueError(f"the witness is drawn in two dimensions, but x has {x.shape[1]}")
     if grid > 200:
@@ -127,7 +127,7 @@ def witness(
     low, high = x.detach().aminmax(dim=0)
     steps = torch.linspace(-0.05, 1.05, grid, dtype=x.dtype, device=x.device)
     at = low + torch.cartesian_prod(steps, steps) * (high - low)
-    field = discrepancies.witness(x, score, kernel, at=at, backend=backend).detach().cpu().numpy()
+    field = discrepancies.witness(draws, None, kernel, at=at, backend=backend).detach().cpu().numpy()
     ax = _axes(ax)
     ax.plot(*x.detach()[:: -(-len(x) // _MOST_POINTS_DRAWN)].T.cpu().numpy(), ".", color="0.75", markersize=3, zorder=0)
     arrows = ax.quiver(*at.T.cpu().numpy(), *field.T, np.hypot(*field.T), angles="xy", pivot="middle")
@@ -136,7 +136,7 @@ def witness(
     return ax
 
 
-def thinned(x: Chains, indices: Any, *, names: Sequence[str] | None = None, ax: Axes | None = None) -> Axes:
+def thinned(x: Sample, indices: Any, *, names: Sequence[str] | None = None, ax: Axes | None = None) -> Axes:
     """The rows that `thin` chose among all the points: their first two coordinates, or the only one by row.
 
     `indices` are those rows, and `names` label the coordinates.
@@ -145,8 +145,9 @@ def thinned(x: Chains, indices: Any, *, names: Sequence[str] | None = None, ax: 
     >>> x = torch.randn(200, 2)
     >>> plot.thinned(x, thin(x, torch.neg, 10)).figure.savefig("thinned.png")
     """
-    points, indices = chain_rows(x)[0].detach()[:, :2].cpu().numpy(), torch.as_tensor(indices).cpu().numpy()
-    names = getattr(x, "columns", ()) if names is None else names
+    draws = in_the_tables_order(as_draws(x, needs_scores=False))
+    points, indices = draws.rows.detach()[:, :2].cpu().numpy(), torch.as_tensor(indices).cpu().numpy()
+    names = draws.names or () if names is None else names
     labels = [*map(str, list(names)[:2]), *["x₁", "x₂"][len(names) :]]
     if points.shape[1] == 1:
         points, labels = np.column_stack([np.arange(len(points)), points]), ["row", labels[0]]

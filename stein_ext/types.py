@@ -1,6 +1,7 @@
 """Names for what the functions take."""
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from numpy.typing import ArrayLike
@@ -25,13 +26,17 @@ class HasLogRatios(Protocol):
     def log_ratios(self, x: Any, /) -> Any: ...
 
 
-# A row for each point: a tensor, a NumPy or JAX array, a data frame or nested lists.
 Points: TypeAlias = Tensor | ArrayLike
-# Points, an array of (chains, n, d), or a list of chains of any lengths.
+"""A row for each point: a tensor, a NumPy or JAX array, a data frame or nested lists."""
 Chains: TypeAlias = Points | Sequence[Points]
-# What can be asked for its score anywhere.
+"""Points, an array of `(chains, n, d)`, or a list of chains of any lengths."""
+File: TypeAlias = str | os.PathLike[str]
+"""A path."""
+Sample: TypeAlias = Chains | Mapping[Any, Any] | File | Iterable[Any]
+"""Points, chains, a dict or another tree of variables, one file or several, or `Draws`."""
 Model: TypeAlias = Callable[[Any], Any] | HasScore | HasLogProb
-# ∇ log p: its values at the points, in their form, or a model.
-Score: TypeAlias = Chains | Model
-# log p at (n, d) points, up to a constant.
+"""What can be asked for its score anywhere."""
+Score: TypeAlias = Sample | Model
+"""∇ log p: its values at the points, in their form, or a model."""
 LogDensity: TypeAlias = Callable[[Any], Any] | HasLogProb
+"""log p at `(n, d)` points, up to a constant."""

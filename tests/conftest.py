@@ -1,5 +1,7 @@
 """`target` runs a test on every backend, instruction set and device; `device` on every device."""
 
+import zlib
+from collections import defaultdict
 from dataclasses import dataclass
 
 import emulator
@@ -17,6 +19,7 @@ settings.load_profile("seeded")
 
 CPU_TARGETS = ["torch", "portable", "avx2", "avx512"]
 GPU_TARGETS = ["cuda", "cuda-torch"]
+MOST_QUICK_CASES = 24
 WIDEST = se.info().instruction_set
 
 
@@ -43,7 +46,7 @@ class Target:
 
 
 def pytest_addoption(parser):
-    parser.addoption("--exhaustive", action="store_true", help="add the emulator, long sweeps and simulations")
+    parser.addoption("--exhaustive", action="store_true", help="run every case, the emulator, and the slow tests")
 
 
 def pytest_configure(config):
@@ -86,10 +89,21 @@ def is_exhaustive(item):
     return item.get_closest_marker("exhaustive") or target == "emulator" or "emulate" in item.fixturenames
 
 
+def quick_cases(items):
+    """Those that can run here, and of a test with many cases only some, which are the same in every run."""
+    by_test = defaultdict(list)
+    for item in items:
+        if not is_exhaustive(item) and (torch.cuda.is_available() or not item.get_closest_marker("gpu")):
+            by_test[item.path, item.originalname].append(item)
+    ranked = (sorted(cases, key=lambda item: zlib.crc32(item.name.encode())) for cases in by_test.values())
+    return {item for cases in ranked for item in cases[:MOST_QUICK_CASES]}
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("exhaustive"):
-        config.hook.pytest_deselected(items=[item for item in items if is_exhaustive(item)])
-        items[:] = [item for item in items if not is_exhaustive(item)]
+        kept = quick_cases(items)
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = [item for item in items if item in kept]
 
 
 def pytest_runtest_setup(item):

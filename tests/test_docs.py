@@ -30,6 +30,7 @@ def walk_through(tmp_path, monkeypatch):
     pyplot.close("all")
 
 
+@pytest.mark.exhaustive
 def test_the_sampler_walk_through(walk_through):
     names = walk_through("sampler.md")
     assert names["before"].verdict == "fail"

@@ -43,9 +43,7 @@ def test_kernels_agree_with_zvcv(target, case):
 def test_held_out_values_are_those_of_fits_without_the_fold(method):
     x, s = oracle.sample(50, 2)
     f, kernel = x.sin(), se.IMQ(2.0)
-    sample = control_variates._Sample(
-        se.models.take_chains(x, s, "auto"), f, "auto", se._util.progress.Progress("", False)
-    )
+    sample = control_variates._Sample(se.Draws(x, s), f, "auto", se._util.progress.Progress("", False))
     held_out = sample.named(method, 1, None if method == "polynomial" else kernel, None).held_out
     design, u = torch.cat([torch.ones(50, 1), s], 1), oracle.gram(kernel, x, s)
     metric = u[10:, 10:].inverse() if method == "kernel" else torch.eye(40).double()
@@ -58,6 +56,7 @@ def south(x):
     return 1 + x[..., 1] + 0.1 * x[..., :3].prod(-1) + x[..., 0].sin() * (-x[..., 1:3].prod(-1).square()).exp()
 
 
+@pytest.mark.exhaustive
 def test_the_gain_and_the_coverage_on_badly_scaled_chains():
     z, units = oracle.ar1(100, 3, 0.7, (60, 2)), torch.tensor([1e-3, 1, 1e3]).double()
     results = [se.expectation(south(each), 50 + each * units, -each / units) for each in z]

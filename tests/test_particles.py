@@ -107,6 +107,7 @@ def test_it_warns_if_it_stops_while_travelling(spread, score, sign):
     ],
     ids=["shifted", "minibatches", "heavy tails", "skewed", "two modes", "mixed units"],
 )
+@pytest.mark.exhaustive
 def test_it_is_silent_once_it_has_arrived(score, d):
     assert se.svgd(torch.randn(30, d), score, steps=300).isfinite().all()
 
@@ -115,9 +116,9 @@ def test_bad_dicts_optimisers_and_callbacks():
     start, elsewhere = {"a": torch.randn(9, 2), "b": torch.randn(9)}, [torch.zeros(1)]
     for message, (x0, score, options) in {
         "empty dict": ({}, standard, {}),
-        r"x0\['b'\] has 8 particles, but x0\['a'\] has 9": (start | {"b": torch.randn(8)}, standard, {}),
+        r"x0\['b'\] has 8 draws, but x0\['a'\] has 9": (start | {"b": torch.randn(8)}, standard, {}),
         r"x0\['b'\] must be finite": (start | {"b": start["b"] / 0}, standard, {}),
-        r"keys \['a', 'b'\], but returned the keys \['a'\]": (start, lambda p: {"a": p["a"]}, {}),
+        r"keys \['a', 'b'\], as the points do, but has the keys \['a'\]": (start, lambda p: {"a": p["a"]}, {}),
         r"score\['b'\] has shape \(9, 2\)": (start, lambda p: {"a": p["a"], "b": p["a"]}, {}),
         r"score\['a'\] must be finite": (start, lambda p: p | {"a": p["a"] / 0}, {}),
         "must map the parameters": (start, standard, {"optimizer": torch.optim.SGD(elsewhere)}),

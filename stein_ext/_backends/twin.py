@@ -3,9 +3,9 @@
 It works tile by tile in float64, which neither TF32 nor autocast can touch, unless the profile holds in float32.
 """
 
-from functools import partial
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np

@@ -85,7 +85,10 @@ def cholesky(covariance: Tensor, backend: str, name: str) -> Tensor:
         if not np.diagonal(root).min() > 1e-7:
             pivots, failed = torch.linalg.cholesky_ex(torch.from_numpy(correlations))
             size = int(failed) or 1 + int(pivots.diagonal().argmin())
-            raise ValueError(f"{name} must be positive definite, but its leading {size} × {size} block is not")
+            raise ValueError(
+                f"{name} must be positive definite, but its leading {size} × {size} block is singular or has a "
+                "negative eigenvalue"
+            )
         results.append((root * spread[:, None], inverse / spread))
     return torch.from_numpy(np.array(results)).to(covariance.device)
 

@@ -13,7 +13,7 @@ from stein_ext._util import greedy, waits
 from stein_ext._util.checks import check_finite, check_tensor, is_concrete, narrowed
 from stein_ext._util.inputs import as_batch
 from stein_ext._util.run import Run
-from stein_ext._util.sums import finished, pair_mass, pair_total, prefix_roots
+from stein_ext._util.sums import finished, pair_mass, pair_total, prefix_roots, running_total
 from stein_ext._util.windows import TRIANGLE, Window
 from stein_ext.kernels import Kernel, as_kernel
 from stein_ext.kernels.base import Reference
@@ -75,8 +75,13 @@ class Pairs:
             gain = gain * pair_mass(given * factor, statistic) / pair_mass(given, statistic)
         return _times(value, gain**0.5 if statistic == "root" else gain)
 
-    def cumulative(self) -> Tensor:
-        """The KSD of each prefix."""
+    def cumulative(self, weights: Tensor | None = None) -> Tensor:
+        """The KSD of each prefix. One that has no weight yet has a NaN."""
+        if weights is not None:
+            weights = weights / weights.detach().abs().max()
+            lower, diagonal = self.row_sums(weights)
+            roots = finished(running_total(weights * (2 * lower + weights * diagonal)), "root")
+            return (roots / running_total(weights).abs()).to(self.x.dtype)
         if self._is_plain:
             return _ops.cumulative_ksd(*self._parts[0].rows.points(), self._parts[0].kernel, self._run)[0]
         return self._narrowed(prefix_roots(*self.row_sums()))

@@ -3,15 +3,13 @@
 import inspect
 import textwrap
 from collections.abc import Iterable
-from typing import Any, get_args
+from typing import Any
 
-from stein_ext.types import Chains
-
-_POINTS = "`(n, d)` points, or `(n,)` for d = 1: a tensor, a NumPy or JAX array, a data frame or a list."
-_CHAINS = f"{_POINTS} Chains are `(chains, n, d)`, or a list of arrays of any lengths."
 _SHARED = {
-    "score": "∇ log p: an array like the points, a function of `(n, d)` points, an object with `.score` or "
-    "`.log_prob`, or a `torch.distributions.Distribution`.",
+    "x": "The sample: `(n, d)` points or `(chains, n, d)` in any kind of array, a list of chains, a data frame, a dict "
+    "of variables, one file or several, or `Draws`.",
+    "score": "∇ log p: its values, in the form of the points; a function of the points; an object with `.score` or "
+    "`.log_prob`, such as a `Distribution`; or `None`, if `x` brings its own.",
     "kernel": "Any `Kernel`, or `None` for the default: `IMQ()`, which tests and selections whiten if the sample is "
     "badly scaled.",
     "y": "`(m, d)` points for the columns. The default is `x`.",
@@ -20,14 +18,14 @@ _SHARED = {
     "trace": '`"exact"` takes a divergence in d backward passes, and `"hutchinson"` estimates it in one.',
     "alpha": "The level, between 0 and 1: how often a right sample may be rejected.",
     "n_resamples": "How many draws to take from the null distribution. The default rises if `alpha` needs more.",
-    "bootstrap": 'How to resample. `"markov"` is for chains; the others need independent rows.',
+    "bootstrap": 'How to resample. `"auto"` is `"markov"` for several chains, and else `"rademacher"`.',
     "flip_probability": "How often the Markov bootstrap's sign changes from one row to the next. The default follows "
     "from the chains' autocorrelation.",
     "generator": "A `torch.Generator` for all that is random, or `None` for the global one.",
     "group": "A `torch.distributed` process group, or `None` for the default one.",
     "backend": '`"native"` for the compiled kernels, `"torch"` for plain PyTorch, or `"auto"` for the first that runs.',
     "progress": "`True` or `False` shows or hides a bar. `None` shows one on a terminal, after a second.",
-    "check_finite": "`False` skips the look at the values, so a NaN going in gives a NaN, and a GPU is not waited for.",
+    "check_finite": "`False` checks no values, so a NaN going in gives a NaN, and a GPU is not waited for.",
     "ax": "The matplotlib axes to draw on, which are returned. The default is a new figure's.",
 }
 
@@ -37,13 +35,11 @@ def describe_shared(functions: Iterable[Any]) -> None:
         if function.__doc__ is None:  # under python -OO
             continue
         parameters = inspect.signature(function).parameters
-        takes_chains = "x" in parameters and get_args(parameters["x"].annotation) == get_args(Chains)
-        known = {"x": _CHAINS if takes_chains else _POINTS, **_SHARED}
         prose, prompt, example = inspect.cleandoc(function.__doc__).partition(">>>")
         lines = [
-            textwrap.fill(f"- `{name}`: {known[name]}", 116, subsequent_indent="  ")
+            textwrap.fill(f"- `{name}`: {_SHARED[name]}", 116, subsequent_indent="  ")
             for name in parameters
-            if name in known and f"- `{name}`" not in prose
+            if name in _SHARED and f"- `{name}`" not in prose
         ]
         joint = "\n" if "\n- `" in prose else "\n\n"
         function.__doc__ = (prose.rstrip() + joint * bool(lines) + "\n".join(lines) + "\n\n" + prompt + example).strip()

@@ -74,6 +74,8 @@ def _plain(value: Any) -> Any:
 
 
 def as_number(value: Any, name: str) -> float:
+    if isinstance(value, Tensor) and value.requires_grad:
+        raise TypeError(f"{name} is a plain number, which gets no gradient: detach the tensor")
     value = _plain(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}")

@@ -26,6 +26,8 @@ def misplaced(labels: Sequence[Any], others: Sequence[Any]) -> dict[int, int]:
     mine, theirs = [str(label) for label in labels], [str(label) for label in others]
     if len(mine) != len(theirs) or mine == theirs:
         return {}
+    if len({label.casefold() for label in mine}) == len(set(mine)):
+        mine, theirs = [label.casefold() for label in mine], [label.casefold() for label in theirs]
     if set(mine).isdisjoint(theirs):
         mine, theirs = _stems(mine), _stems(theirs)
         if sorted(mine) != sorted(theirs):  # such as x1, x2 and s0, s1
@@ -51,11 +53,11 @@ def check_columns(value: Any, x: Any, name: str) -> None:
         raise _differ(value, x, name)
 
 
-def aligned(value: Any, x: Any, name: str, *, columns: bool = True) -> Any:
+def aligned(value: Any, x: Any, name: str, *, columns: bool = True, rows: bool = True) -> Any:
     """`value`, which has a row for each of x's, with its labelled axes, columns and rows in the order of x's."""
     if hasattr(value, "dims") and hasattr(x, "dims") and set(value.dims) == set(x.dims):
         return value.transpose(*x.dims)
-    if hasattr(value, "iloc") and hasattr(x, "iloc"):
+    if rows and hasattr(value, "iloc") and hasattr(x, "iloc"):
         value = _rows_aligned(value, x, name)
     if not (
         columns

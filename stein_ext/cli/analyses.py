@@ -2,7 +2,6 @@
 
 import argparse
 import csv
-import functools
 import io
 import json
 import sys
@@ -15,27 +14,15 @@ import torch
 from torch import Tensor
 
 import stein_ext as se
-from stein_ext._pairs import Pairs
 from stein_ext._util.files import write_picture, write_whole
-from stein_ext._util.run import Run
 from stein_ext.build_info import why_not_native
 from stein_ext.cli.inputs import read_sample
 from stein_ext.gof import SCORE_TESTS
 from stein_ext.kernels import as_kernel
 from stein_ext.kernels.default import kernel_for
-from stein_ext.models.samples import chain_rows
-from stein_ext.readers import Draws
-from stein_ext.selection.compression import compressed
-from stein_ext.selection.thinning import thinned
 
 KERNELS = {"imq": se.IMQ, "rbf": se.RBF, "matern52": se.Matern52}
 TESTS = {name: entry.run for name, entry in SCORE_TESTS.items() if entry.takes("kernel")}
-_AS_FLAGS = {
-    'ksd_test with bootstrap="markov"': "--bootstrap markov",
-    "Wrap the kernel in Whitened(...)": "Pass --whiten",
-    'bootstrap="rademacher"': "--bootstrap rademacher",
-    'backend="native"': "--backend native",
-}
 
 
 class Report(NamedTuple):
@@ -46,26 +33,16 @@ class Report(NamedTuple):
     points: Tensor | None = None  # for --out
 
 
-def _rows(chains: Any) -> Tensor:
-    return chain_rows(chains)[0]
-
-
-def _in_flags(message: str) -> str:
-    return functools.reduce(lambda text, pair: text.replace(*pair), _AS_FLAGS.items(), message)
-
-
-def ksd(draws: Draws, kernel: se.Kernel | None, options: argparse.Namespace) -> Report:
-    x, score = _rows(draws.x), _rows(draws.score)
-    kernel = as_kernel(kernel).resolved(x, backend=options.backend)
+def ksd(draws: se.Draws, kernel: se.Kernel | None, options: argparse.Namespace) -> Report:
+    x, kernel = draws.rows, as_kernel(kernel).resolved(draws, backend=options.backend)
     measure = se.cumulative_ksd if options.plot else se.ksd
-    curve = measure(x, score, kernel, backend=options.backend, progress=options.progress).view(-1)
+    curve = measure(draws, kernel=kernel, backend=options.backend, progress=options.progress).view(-1)
     value = curve[-1].item()
     text = f"KSD: {value:.10g}\n  points     {len(x):,} in {x.shape[1]:,} dimensions\n  kernel     {kernel}"
     return Report(text, {"ksd": value}, lambda ax: se.plot.cumulative_ksd(curve, ax=ax), kernel)
 
 
-def test(draws: Draws, kernel: se.Kernel | None, options: argparse.Namespace) -> Report:
-    x, score = _rows(draws.x), _rows(draws.score)
+def test(draws: se.Draws, kernel: se.Kernel | None, options: argparse.Namespace) -> Report:
     entry, generator = SCORE_TESTS[options.method], torch.Generator().manual_seed(options.seed)
     settings = entry.options(
         alpha=options.alpha, backend=options.backend, generator=generator, progress=options.progress
@@ -74,43 +51,39 @@ def test(draws: Draws, kernel: se.Kernel | None, options: argparse.Namespace) ->
         raise ValueError(f"the {options.method} test does not resample, so it takes neither --plot nor --resamples")
     settings |= {"n_resamples": options.resamples} if options.resamples else {}
     if entry.takes("bootstrap"):
-        are_chains = draws.from_stan or len(draws.x) > 1 or options.flip_probability is not None
-        bootstrap = options.bootstrap or ("markov" if are_chains else "rademacher")
-        settings |= {"bootstrap": bootstrap, "flip_probability": options.flip_probability}
-        x, score = (draws.x, draws.score) if bootstrap == "markov" else (x, score)
+        settings |= {"bootstrap": options.bootstrap or "auto", "flip_probability": options.flip_probability}
     elif options.bootstrap or options.flip_probability is not None:
         raise ValueError(
             f"--bootstrap and --flip-probability belong to --method ksd, aggregated or nystrom, not to {options.method}"
         )
-    result = entry.run(x, score, kernel, **settings)
+    result = entry.run(draws, kernel=kernel, **settings)
     fields = {name: getattr(result, name) for name in ("statistic", "pvalue", "reject", "alpha", "method")}
-    fields |= result.details() | ({"bootstrap": settings["bootstrap"]} if "bootstrap" in settings else {})
-    return Report(_in_flags(str(result)), fields, lambda ax: se.plot.null_distribution(result, ax=ax), result.kernel)
+    fields |= result.details()
+    return Report(str(result), fields, lambda ax: se.plot.null_distribution(result, ax=ax), result.kernel)
 
 
-def thin(draws: Draws, kernel: se.Kernel | None, options: argparse.Namespace) -> Report:
-    x, score = _rows(draws.x), _rows(draws.score)
-    kernel, m = kernel_for(kernel, x, score, options.backend), options.points or min(100, len(x))
-    pairs, weights = Pairs(x, score, kernel, Run(options.backend, options.progress)), None
-    passes, kind = getattr(options, "passes", 0), getattr(options, "weights", None)
-    if kind := kind or ("simplex" if getattr(options, "weights_out", None) else None):
-        if passes:
+def thin(draws: se.Draws, kernel: se.Kernel | None, options: argparse.Namespace) -> Report:
+    kernel, m = (
+        kernel_for(kernel, draws.rows, draws.scores, options.backend),
+        options.points or min(100, len(draws.rows)),
+    )
+    settings, weights = {"m": m, "kernel": kernel, "backend": options.backend, "progress": options.progress}, None
+    if options.weights or options.weights_out:
+        if options.passes:
             raise ValueError("--passes belongs to plain thinning: --weights equal makes its own")
-        chosen, weights = compressed(pairs, kernel, m, kind, options.backend, options.progress)
+        chosen, weights = se.compress(draws, weights=options.weights or "simplex", **settings)
     else:
-        chosen = thinned(pairs, m, passes, options.progress)
+        chosen = se.thin(draws, passes=options.passes, **settings)
     if isinstance(kernel, se.Whitened) and not (options.whiten or options.json):  # stdout holds only the rows
         print(f"stein-ext: the sample is badly scaled, so the kernel is {kernel}", file=sys.stderr)
-    # Counted as in the files, with the burn-in.
-    ends = chosen.new_tensor([len(chain) for chain in draws.x]).cumsum(0)
-    indices = (chosen + (torch.searchsorted(ends, chosen, right=True) + 1) * options.burn_in).tolist()
+    indices = options.places[chosen.cpu()].tolist()
 
     def draw(ax: Any) -> None:
-        se.plot.thinned(x, chosen, names=draws.names, ax=ax)
+        se.plot.thinned(draws, chosen, ax=ax)
 
     fields = {"indices": indices} | ({} if weights is None else {"weights": weights.tolist()})
     text = "\n".join(" ".join(map(str, row)) for row in zip(*fields.values(), strict=True))
-    return Report(text, fields, draw, kernel, x[chosen])
+    return Report(text, fields, draw, kernel, draws.rows[chosen])
 
 
 def _kernel(x: Tensor, options: argparse.Namespace) -> se.Kernel | None:
@@ -145,25 +118,24 @@ def run(options: argparse.Namespace) -> int:
     messages: list[str] = []
 
     def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-        messages.append(_in_flags(str(message)))
-        print(f"stein-ext: warning: {messages[-1]}", file=sys.stderr)
+        if str(message) not in messages:
+            messages.append(str(message))
+            print(f"stein-ext: warning: {message}", file=sys.stderr)
 
     with warnings.catch_warnings():
         warnings.simplefilter("always", se.AutocorrelationWarning)
         warnings.simplefilter("always", se.ScalingWarning)
         warnings.showwarning = show_warning
-        draws = read_sample(options)
-        report = options.analysis(draws, _kernel(_rows(draws.x), options), options)
-    common = {
-        "n": sum(map(len, draws.x)),
-        "d": draws.x[0].shape[1],
-        "chains": len(draws.x),
-        "kernel": options.kernel or "imq",
-    }
+        draws, options.places = read_sample(options, [options.plot, options.out, options.weights_out])
+        dtype = getattr(torch, options.dtype) if options.dtype else None
+        draws = draws._mapped(lambda values: values.to(options.device, dtype))
+        report = options.analysis(draws, _kernel(draws.rows, options), options)
+    n, d = draws.rows.shape
+    common = {"n": n, "d": d, "chains": len(draws.lengths), "kernel": options.kernel or "imq"}
     common |= {"bandwidth": report.kernel.bandwidth, "whitened": isinstance(report.kernel, se.Whitened)}
     if options.out:
         write_whole(options.out, _as_file(report.points.cpu().numpy(), draws.names, options.out.suffix))
-    if path := getattr(options, "weights_out", None):
+    if path := options.weights_out:
         table = np.array(list(zip(report.fields["indices"], report.fields["weights"], strict=True)), object)
         write_whole(
             path,

@@ -8,23 +8,14 @@ import torch
 
 import stein_ext as se
 from stein_ext._util.files import write_picture, write_whole
-from stein_ext.cli.inputs import read_files, without_burn_in
+from stein_ext.cli.inputs import read_sample
 
 
 def check(options: argparse.Namespace) -> int:
     if options.plot:
         importlib.import_module("stein_ext.plot")  # so that a missing matplotlib is said at once
-    parts = [without_burn_in(part, options) for part in read_files(options, [options.html, options.plot])]
-    x, scores = ([chain for part in parts for chain in getattr(part, name)] for name in ("x", "score"))
-    counts = [count for part in parts for count in part.divergences or ()]
-    report = se.check(
-        x,
-        scores,
-        names=next((part.names for part in parts if part.names), None),
-        divergences=counts if len(counts) == len(x) else None,
-        alpha=options.alpha,
-        generator=torch.Generator().manual_seed(options.seed),
-    )
+    draws, _ = read_sample(options, [options.html, options.plot])
+    report = se.check(draws, alpha=options.alpha, generator=torch.Generator().manual_seed(options.seed))
     if options.html:
         write_whole(options.html, report.to_html().encode())
     if options.plot:

@@ -58,7 +58,7 @@ def _add_command(commands: argparse._SubParsersAction, name: str, summary: str, 
 def _add_analysis(commands: argparse._SubParsersAction, name: str, summary: str, plot: str) -> argparse.ArgumentParser:
     """One that also takes a kernel."""
     command = _add_command(commands, name, summary, plot)
-    command.set_defaults(run=analyses.run, analysis=getattr(analyses, name), out=None)
+    command.set_defaults(run=analyses.run, analysis=getattr(analyses, name), out=None, weights_out=None)
     add = command.add_argument_group("computation").add_argument
     add("--kernel", type=str.lower, choices=analyses.KERNELS, help="(default imq)")
     add("--bandwidth", type=values.bandwidth, metavar="H", help="a number, or median (the default)")
@@ -95,8 +95,8 @@ def build() -> argparse.ArgumentParser:
     add("--method", choices=analyses.TESTS, default="ksd", help="(default ksd; aggregated and nystrom take chains too)")
     add(
         "--bootstrap",
-        choices=["rademacher", "multinomial", "markov"],
-        help="MCMC output needs markov, the default for Stan files and for several chains",
+        choices=["auto", "rademacher", "multinomial", "markov"],
+        help="auto, the default, is markov for Stan files and for several chains",
     )
     add("--flip-probability", type=float, metavar="P", help="of the markov bootstrap (default: from the chains)")
     add("--resamples", "--n-resamples", type=values.integer(1), metavar="N", help="(default 1000; nystrom 500)")

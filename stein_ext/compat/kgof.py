@@ -17,8 +17,8 @@ from stein_ext._util.packing import pack_signs
 from stein_ext._util.ranges import cut
 from stein_ext._util.run import BackendName, Run
 from stein_ext.discrepancies import ksd_squared, stein_gram, stein_matvec
-from stein_ext.kernels import IMQ, RBF, Kernel
-from stein_ext.models import scores_at
+from stein_ext.draws.form import Form
+from stein_ext.kernels import IMQ, RBF, Kernel, Sum
 
 _VALUES_AT_ONCE = 2**24
 _GLOBAL_GENERATOR = threading.RLock()
@@ -53,13 +53,14 @@ def _as_kernel(k: Any) -> Kernel:
         return k
     if hasattr(k, "sigma2"):
         return RBF(math.sqrt(as_positive(k.sigma2, "k.sigma2")))
+    if hasattr(k, "sigma2s") and hasattr(k, "wts"):
+        terms = zip(np.ravel(k.wts), np.ravel(k.sigma2s), strict=True)
+        return Sum(*(weight * RBF(math.sqrt(as_positive(each, "k.sigma2s"))) for weight, each in terms if weight))
     if hasattr(k, "sigma2s"):
         return RBF(1.0, preconditioner=np.ravel(k.sigma2s))
     if hasattr(k, "b") and hasattr(k, "c"):
         return IMQ(1.0, c=k.c, beta=k.b)
-    raise TypeError(
-        f"k must be like kgof's KDiagGauss, KGauss or KIMQ, with sigma2s, sigma2 or b and c, not {type(k).__name__}"
-    )
+    raise TypeError(f"k must be like kgof's KDiagGauss, KMixGauss, KGauss or KIMQ, not {type(k).__name__}")
 
 
 class KernelSteinTest:
@@ -124,7 +125,7 @@ class KernelSteinTest:
     def _problem(self, dat: Any) -> tuple[Tensor, Tensor, Kernel]:
         points = dat.data()
         x = as_points(points, "dat.data()").double()
-        scores = scores_at(x, self.p.grad_log(points), self.backend, "p.grad_log")
+        scores = Form().rows_like(x, self.p.grad_log(points), "p.grad_log")
         return x, scores, _as_kernel(self.k).resolved(x, backend=self.backend)
 
     def _forms(self, x: Tensor, scores: Tensor, kernel: Kernel, weights: Tensor) -> Tensor:

@@ -15,6 +15,8 @@ from torch import Tensor
 
 from stein_ext._util.inputs import as_count, as_points, as_positive, check_choice
 from stein_ext.discrepancies import witness
+from stein_ext.draws.form import Form
+from stein_ext.draws.functions import Scorer
 from stein_ext.kernels import IMQ, RBF, Kernel, Linear
 from stein_ext.particles.descent import loss_and_gradient, minimise
 
@@ -73,7 +75,7 @@ def ksdd_gradient(
     x, base, history = as_points(x0, "x0").detach().clone(), _kernel(kernel, bw, beta), _History(store)
     for iteration in range(as_count(max_iter, "max_iter", 0) + 1):
         history.add(x)
-        loss, gradient = loss_and_gradient(x, score, base, "auto")
+        loss, gradient = loss_and_gradient(x, Scorer(score, Form()), base, "auto")
         if verbose and iteration % 100 == 0:
             print(iteration, loss)
         x = x - step * gradient
@@ -105,7 +107,7 @@ def ksdd_lbfgs(
     pairs = len(start) ** 2
 
     def objective(x: Tensor) -> tuple[float, Tensor]:
-        loss, gradient = loss_and_gradient(x, score, base, "auto")
+        loss, gradient = loss_and_gradient(x, Scorer(score, Form()), base, "auto")
         return pairs * loss, pairs * gradient.double()
 
     def record(flat: np.ndarray) -> None:
@@ -137,6 +139,8 @@ def svgd(
     >>> ksddescent.svgd(start, lambda x: 0.5 - x, 0.1).mean().round(decimals=1)
     tensor(0.5000)
     """
+    if not isinstance(x0, Tensor | np.ndarray):
+        raise TypeError(f"x0 must be a tensor or a NumPy array, not a {type(x0).__name__}")
     check_choice(backend, "backend", ("auto", "numpy", "torch"))
     kinds: dict[str, Any] = {"auto": Tensor | np.ndarray, "numpy": np.ndarray, "torch": Tensor}
     if not isinstance(x0, kinds[backend]):

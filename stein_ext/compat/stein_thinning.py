@@ -13,8 +13,9 @@ from stein_ext._util.inputs import as_companion, as_count, as_points, as_positiv
 from stein_ext._util.labels import aligned
 from stein_ext._util.run import BackendName, Run
 from stein_ext._util.warn import warn
+from stein_ext.draws import Draws
+from stein_ext.draws.form import Form
 from stein_ext.kernels import IMQ, median_bandwidth
-from stein_ext.models.samples import Joined, row_values
 
 _WIDEST_LOG_RATIOS = 10
 
@@ -87,8 +88,10 @@ def thin_gf(
     array([2, 1, 3], dtype=uint32)
     """
     pairs = _pairs(sample, gradient_q, "gradient_q", standardize, preconditioner, backend, progress)
-    chains = Joined(pairs.x, pairs.scores, [len(pairs.x)])
-    logs = [row_values(values, sample, chains, name) for name, values in {"log_q": log_q, "log_p": log_p}.items()]
+    draws, given = Draws(pairs.x)._with(_form=Form("numpy")), {"log_q": log_q, "log_p": log_p}
+    logs = [draws._per_row(values, sample, name).detach() for name, values in given.items()]
+    for name, values in zip(given, logs, strict=True):
+        check_finite(values[None], name)
     if any(values.numel() != len(pairs.x) for values in logs):
         raise ValueError("log_p and log_q must each have one value per point")
     ratios = logs[0].flatten() - logs[1].flatten()

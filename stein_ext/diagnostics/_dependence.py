@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from stein_ext.diagnostics._equations import Equations, block_sums
-from stein_ext.diagnostics._run import Sampled
+from stein_ext.draws import Draws
 
 _MOST_STRETCHES = 2048
 _FEWEST_BLOCKS, _MOST_BLOCKS = 40, 512
@@ -28,9 +28,9 @@ def stretch_for(n: int) -> int:
     return 1 if n < 200 else max(2, -(-n // _MOST_STRETCHES))
 
 
-def _within_chains(equations: Equations, run: Sampled, stretch: int) -> Tensor:
+def _within_chains(equations: Equations, run: Draws, stretch: int) -> Tensor:
     """Less each chain's own mean, so that a wrong chain is evidence and not memory. Not where chains are many."""
-    n, sums = len(run.x), equations.sums
+    n, sums = len(run.rows), equations.sums
     if len(run.lengths) > MOST_CENTRED_CHAINS:
         return (sums - sums.sum(0) * (stretch / n))[: n // stretch]
     members = torch.nn.functional.one_hot(torch.repeat_interleave(torch.tensor(run.lengths)))
@@ -38,7 +38,7 @@ def _within_chains(equations: Equations, run: Sampled, stretch: int) -> Tensor:
     return (sums - (shares @ equations.by_chain.flatten(1)).view_as(sums))[: n // stretch]
 
 
-def memory_of(equations: Equations, run: Sampled, stretch: int) -> Tensor:
+def memory_of(equations: Equations, run: Draws, stretch: int) -> Tensor:
     """(kinds, d), in rows: the larger of a series' own and that of its kind."""
     blocks, size = _within_chains(equations, run, stretch), stretch
     memory, floor = blocks.new_zeros(blocks.shape[1:]), 1e-20 * equations.sums.square().mean(0) + 1e-300

@@ -10,7 +10,7 @@ from torch import Tensor
 from stein_ext._util.ranges import slices
 from stein_ext._util.run import BackendName
 from stein_ext._util.spacing import evenly_spaced
-from stein_ext.diagnostics._run import Sampled
+from stein_ext.draws import Draws
 from stein_ext.kernels import IMQ, Whitened
 
 KINDS = ("location", "scale", "skew", "tails")
@@ -27,13 +27,13 @@ class Standard(NamedTuple):
     spread: Tensor  # (d,), in the units of x; 1 for a constant column
 
     @classmethod
-    def of(cls, run: Sampled, backend: BackendName) -> "Standard":
-        rows = run.x[evenly_spaced(len(run.x), 2000)]
-        spread = torch.ones(run.x.shape[1], dtype=torch.float64)
-        if (run.x != run.x[0]).any():
-            spread = _covariance(run.x, "diagonal", backend).sqrt()
+    def of(cls, run: Draws, backend: BackendName) -> "Standard":
+        rows = run.rows[evenly_spaced(len(run.rows), 2000)]
+        spread = torch.ones(run.rows.shape[1], dtype=torch.float64)
+        if (run.rows != run.rows[0]).any():
+            spread = _covariance(run.rows, "diagonal", backend).sqrt()
         centre = torch.from_numpy(np.median(rows.numpy(), 0)).double()
-        return cls((run.x - centre).div_(spread), run.scores * spread, spread)
+        return cls((run.rows - centre).div_(spread), run.scores * spread, spread)
 
 
 def _covariance(x: Tensor, kind: str, backend: BackendName) -> Tensor:
@@ -105,7 +105,7 @@ class Equations(NamedTuple):
     information: Tensor  # (d,): how fast the location's equation falls as the parameter rises
 
     @classmethod
-    def of(cls, z: Tensor, scores: Tensor, given_others: bool, run: Sampled, stretch: int) -> "Equations":
+    def of(cls, z: Tensor, scores: Tensor, given_others: bool, run: Draws, stretch: int) -> "Equations":
         (n, d), parts = z.shape, []
         chain_of_row = torch.repeat_interleave(torch.tensor(run.lengths))
         for columns in slices(d, max(1, _VALUES_AT_ONCE // n)):

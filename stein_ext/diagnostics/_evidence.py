@@ -11,7 +11,7 @@ from stein_ext.diagnostics._calibration import Joint, draw_signs, largest_square
 from stein_ext.diagnostics._dependence import block_size, memory_of, stretch_for
 from stein_ext.diagnostics._equations import Equations, Standard, block_sums, marginal_scores
 from stein_ext.diagnostics._quadratic import cross_moments, kernel_features
-from stein_ext.diagnostics._run import Sampled
+from stein_ext.draws import Draws
 
 # Each part's share of the level. A sample without correlations gives the marginals' to the parameters' own equations.
 _WEIGHTS = {"location": 0.2, "shape": 0.1, "marginal location": 0.1, "marginal shape": 0.05, "overall scale": 0.05}
@@ -41,8 +41,8 @@ class Evidence(NamedTuple):
     memory: Tensor  # (d,): each parameter's longest
 
     @classmethod
-    def of(cls, run: Sampled, draws: int, generator: torch.Generator | None, backend: BackendName) -> "Evidence":
-        (n, d), standard = run.x.shape, Standard.of(run, backend)
+    def of(cls, run: Draws, draws: int, generator: torch.Generator | None, backend: BackendName) -> "Evidence":
+        (n, d), standard = run.rows.shape, Standard.of(run, backend)
         if not standard.scores.abs().max() < 1e140:
             raise ResultOverflowError("the scores, times the points' spread, are too large to square: check them")
         stretch, marginal = stretch_for(n), marginal_scores(standard, backend)

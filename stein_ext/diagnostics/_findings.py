@@ -13,8 +13,8 @@ from stein_ext._util.spacing import lower_median
 from stein_ext.diagnostics._equations import KINDS, Standard, block_sums
 from stein_ext.diagnostics._evidence import Evidence, View
 from stein_ext.diagnostics._quadratic import cross_factors
-from stein_ext.diagnostics._run import Sampled
 from stein_ext.diagnostics.outcome import Finding
+from stein_ext.draws import Draws
 
 _POWER_MARGIN = 0.84  # standard errors, for a power of 0.8
 _CANDIDATE_PAIRS, _MOST_PAIRS = 500, 20
@@ -76,7 +76,7 @@ def relative_sizes(evidence: Evidence, alpha: float) -> Tensor:
     ).amax(0)
 
 
-def parameter_findings(evidence: Evidence, run: Sampled, level: float) -> list[Finding]:
+def parameter_findings(evidence: Evidence, run: Draws, level: float) -> list[Finding]:
     """At most one for each parameter."""
     each = strengths(evidence)
     best, which = each.amax((0, 1)), torch.stack([view.t.abs().amax(0) for view in evidence.views]).argmax(0)
@@ -85,7 +85,7 @@ def parameter_findings(evidence: Evidence, run: Sampled, level: float) -> list[F
         index = int(which[k])
         view = evidence.views[index]
         if not evidence.standard.z[:, k].any():
-            ranked.append((math.inf, Finding(run.names[k], "stuck", 1.0, pvalues[k].item(), "never moves")))
+            ranked.append((math.inf, Finding(run._labels[k], "stuck", 1.0, pvalues[k].item(), "never moves")))
             continue
         # Gross errors all reach the standardised sums' ceiling, so the error's size picks the kind and the order.
         own = evidence.joint.pvalues(each[index, :, k].contiguous())
@@ -94,7 +94,7 @@ def parameter_findings(evidence: Evidence, run: Sampled, level: float) -> list[F
         if kind > 1 and own[1] <= level and abs(math.log(_sized(evidence, view, 1, k)[0] + 1e-300)) > _GROSS_SCALE:
             kind = 1  # which distorts the other equations of shape
         size, words = _sized(evidence, view, kind, k)
-        ranked.append((excess.max().item(), Finding(run.names[k], KINDS[kind], size, pvalues[k].item(), words)))
+        ranked.append((excess.max().item(), Finding(run._labels[k], KINDS[kind], size, pvalues[k].item(), words)))
     return [finding for _, finding in sorted(ranked, key=lambda pair: (pair[1].pvalue, -pair[0]))]
 
 
@@ -123,9 +123,9 @@ def _implied_covariance(standard: Standard) -> Tensor | None:
     return None if failed or indefinite else torch.cholesky_inverse(root)
 
 
-def pair_findings(evidence: Evidence, run: Sampled, level: float) -> list[Finding]:
+def pair_findings(evidence: Evidence, run: Draws, level: float) -> list[Finding]:
     """The pairs whose own equations pass Hoeffding's bound over all pairs, where the cross moments reject."""
-    (n, d), pvalue = run.x.shape, evidence.joint.part_pvalues.get("dependence", 1.0)
+    (n, d), pvalue = run.rows.shape, evidence.joint.part_pvalues.get("dependence", 1.0)
     if pvalue > level or d > _MOST_COLUMNS_PAIRED:
         return []
     s, f = cross_factors(evidence.standard)
@@ -139,24 +139,24 @@ def pair_findings(evidence: Evidence, run: Sampled, level: float) -> list[Findin
         if bound > level or frozenset((a, b)) in findings:
             continue
         implied = implied if findings else _implied_covariance(evidence.standard)
-        words = f"depends wrongly on {run.names[b]}"
+        words = f"depends wrongly on {run._labels[b]}"
         if implied is not None:
             has = torch.corrcoef(evidence.standard.z[:, [a, b]].T)[0, 1].item()
             wanted = (implied[a, b] / (implied[a, a] * implied[b, b]).sqrt()).item()
             ratio = (evidence.standard.z[:, a].var() / implied[a, a]).sqrt().item()
             if abs(has - wanted) > 0.02:
                 has, wanted = round(has, 2) + 0, round(wanted, 2) + 0  # not -0.00
-                words = f"correlation with {run.names[b]} is {has:.2f}, where the model's is about {wanted:.2f}"
+                words = f"correlation with {run._labels[b]} is {has:.2f}, where the model's is about {wanted:.2f}"
             words += f"; {_spread_in_words(ratio)}" if abs(math.log(ratio)) > 0.2 else ""
         findings[frozenset((a, b))] = Finding(
-            run.names[a], "correlation", moments[a, b].item(), max(pvalue, bound), words
+            run._labels[a], "correlation", moments[a, b].item(), max(pvalue, bound), words
         )
         if len(findings) == _MOST_PAIRS:
             break
     return list(findings.values())
 
 
-def faults(evidence: Evidence, run: Sampled, level: float) -> list[Finding]:
+def faults(evidence: Evidence, run: Draws, level: float) -> list[Finding]:
     """The findings about parameters, worst first."""
     singles = parameter_findings(evidence, run, level) + overall_finding(evidence, level)
     if pairs := pair_findings(evidence, run, level):
@@ -187,10 +187,10 @@ class Stay(NamedTuple):
     is_most_of_it: bool
 
 
-def long_stays(run: Sampled) -> list[Stay]:
+def long_stays(run: Draws) -> list[Stay]:
     """Those far beyond the longest that the run's rate of repeats would give by chance. The longest first."""
     stays, repeats, moves, start = [], 0, 0, 0
-    for index, chain in enumerate(run.x.split(run.lengths)):
+    for index, chain in enumerate(run.rows.split(run.lengths)):
         ends = np.append((chain[1:] != chain[:-1]).any(1).nonzero()[:, 0].numpy(), len(chain) - 1)
         lengths = np.diff(ends, prepend=-1)
         longest = int(lengths.max())
@@ -201,7 +201,7 @@ def long_stays(run: Sampled) -> list[Stay]:
     return sorted(long, key=lambda stay: -stay.draws)
 
 
-def chain_findings(evidence: Evidence, run: Sampled, frozen: list[Stay], level: float) -> list[Finding]:
+def chain_findings(evidence: Evidence, run: Draws, frozen: list[Stay], level: float) -> list[Finding]:
     """The frozen chains; or else one whose equations differ from those of all the others, which agree."""
     findings = []
     for index, _, draws, _ in frozen:
@@ -210,7 +210,7 @@ def chain_findings(evidence: Evidence, run: Sampled, frozen: list[Stay], level: 
         findings.append(Finding(f"chain {index}", "stuck", share, evidence.joint.pvalue, words))
     if findings:
         return findings
-    (n, d), view, lengths = run.x.shape, evidence.views[0], torch.tensor(run.lengths, dtype=torch.float64)[:, None]
+    (n, d), view, lengths = run.rows.shape, evidence.views[0], torch.tensor(run.lengths, dtype=torch.float64)[:, None]
     if len(lengths) < 3:
         return []
     means = view.equations.by_chain[:, :2].flatten(1) / lengths
@@ -222,7 +222,7 @@ def chain_findings(evidence: Evidence, run: Sampled, frozen: list[Stay], level: 
     bound = 2 * t.numel() * float(stdtr(len(blocks) / 2, -first))
     if bound > level / 10 or first < 1.5 * second:
         return []
-    name, share = run.names[int(t[index].abs().argmax()) % d], blame(evidence)[index].item()
+    name, share = run._labels[int(t[index].abs().argmax()) % d], blame(evidence)[index].item()
     return [Finding(f"chain {index}", "chain", share, bound, f"differs from the other chains, most in {name}")]
 
 

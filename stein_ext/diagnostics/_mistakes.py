@@ -12,7 +12,7 @@ from stein_ext.diagnostics._dependence import MOST_CENTRED_CHAINS
 from stein_ext.diagnostics._equations import Standard, soft
 from stein_ext.diagnostics._evidence import Evidence
 from stein_ext.diagnostics._findings import Stay
-from stein_ext.diagnostics._run import Sampled
+from stein_ext.draws import Draws
 
 _LEAST_ESS, _LEAST_ESS_PER_CHAIN = 20, 7
 _MOST_RHAT, _SUSPECT_RHAT = 1.2, 1.05
@@ -42,9 +42,9 @@ def wrong_sign(standard: Standard) -> list[str]:
     ]
 
 
-def swapped_axes(run: Sampled, standard: Standard) -> tuple[list[str], bool]:
+def swapped_axes(run: Draws, standard: Standard) -> tuple[list[str], bool]:
     """And whether that voids the verdict."""
-    chains, n, d = len(run.lengths), max(run.lengths), run.x.shape[1]
+    chains, n, d = len(run.lengths), max(run.lengths), run.rows.shape[1]
     if chains > n and min(run.lengths) == n:
         f = soft(standard.z).view(chains, n, d)
         f -= f.mean((0, 1))
@@ -70,11 +70,11 @@ def _are_alike(standard: Standard) -> bool:
     )
 
 
-def constrained_values(run: Sampled, standard: Standard, suspects: Sequence[int]) -> list[str]:
+def constrained_values(run: Draws, standard: Standard, suspects: Sequence[int]) -> list[str]:
     """Among the parameters that failed: those that crowd a bound, or whose scores suit their logarithm or logit."""
     names = []
     for k in suspects:
-        x, s = run.x[:, k].double(), run.scores[:, k].double()
+        x, s = run.rows[:, k].double(), run.scores[:, k].double()
         in_unit_interval = bool(x.max() <= 1)
         if x.min() < 0 or x.std() == 0:
             continue
@@ -82,7 +82,7 @@ def constrained_values(run: Sampled, standard: Standard, suspects: Sequence[int]
         free = [x.log(), x.logit()] if in_unit_interval else [x.log()]
         fits = any(abs(_pull(each, s).item() + 1) < min(0.25, abs(_pull(x, s).item() + 1) / 3) for each in free)
         if fits or gap < 0.1 * standard.spread[k].item():
-            names.append(run.names[k])
+            names.append(run._labels[k])
     if not names:
         return []
     return [
@@ -101,12 +101,12 @@ def wild_rows(standard: Standard) -> Tensor:
     return depths > bar
 
 
-def wild_draws(run: Sampled, is_wild: Tensor) -> list[str]:
+def wild_draws(run: Draws, is_wild: Tensor) -> list[str]:
     rows = is_wild.nonzero()[:, 0].numpy()
     if not len(rows):
         return []
-    chain = int(np.searchsorted(run.ends, rows[0], "right"))
-    first = rows[0] - run.ends[chain] + run.lengths[chain]
+    chain = int(np.searchsorted(run._ends, rows[0], "right"))
+    first = rows[0] - run._ends[chain] + run.lengths[chain]
     cause = "warm-up seems to be left in: " if first == 0 else ""
     return [
         f"{cause}the model has almost no mass at {len(rows):,} of the draws, from draw {first:,} of chain {chain} on. "
@@ -114,7 +114,7 @@ def wild_draws(run: Sampled, is_wild: Tensor) -> list[str]:
     ]
 
 
-def warm_up(run: Sampled, standard: Standard) -> list[str]:
+def warm_up(run: Draws, standard: Standard) -> list[str]:
     """Chains whose first draws are far wilder, in position or in score, than any in the later halves."""
     if max(run.lengths) < 10 * _FIRST_DRAWS:
         return []
@@ -140,11 +140,13 @@ def warm_up(run: Sampled, standard: Standard) -> list[str]:
     ]
 
 
-def sticking(run: Sampled, standard: Standard, stay: Stay) -> list[str]:
+def sticking(run: Draws, standard: Standard, stay: Stay) -> list[str]:
     position = standard.z[stay.row]
     k = int(position.abs().argmax())
     where = (
-        f", where {run.names[k]} is unusually {'high' if position[k] > 0 else 'low'}" if position[k].abs() > 1.5 else ""
+        f", where {run._labels[k]} is unusually {'high' if position[k] > 0 else 'low'}"
+        if position[k].abs() > 1.5
+        else ""
     )
     return [
         f"chain {stay.chain} stood still for {stay.draws:,} draws{where}, far longer than its sampler's rejections "
@@ -152,9 +154,9 @@ def sticking(run: Sampled, standard: Standard, stay: Stay) -> list[str]:
     ]
 
 
-def unjudgeable(run: Sampled, evidence: Evidence, rhat: np.ndarray, ess: np.ndarray) -> tuple[list[str], list[str]]:
+def unjudgeable(run: Draws, evidence: Evidence, rhat: np.ndarray, ess: np.ndarray) -> tuple[list[str], list[str]]:
     """Why the chains are too short for a p-value, and why they are too unlike each other for a pass."""
-    n, memory, chains = len(run.x), evidence.memory.numpy(), len(run.lengths)
+    n, memory, chains = len(run.rows), evidence.memory.numpy(), len(run.lengths)
     rhat, ess = np.nan_to_num(rhat, nan=1, posinf=np.inf), np.nan_to_num(ess, nan=n)
     # Within the chains. The memory errs on the long side, so the usual estimate may partly overrule it.
     worth = n / np.maximum(1, 2 * memory)
@@ -163,7 +165,7 @@ def unjudgeable(run: Sampled, evidence: Evidence, rhat: np.ndarray, ess: np.ndar
     # About its own mean, a chain that has hardly moved seems to be worth a few draws.
     if worth[slowest] < max(_LEAST_ESS, _LEAST_ESS_PER_CHAIN * chains * (chains <= MOST_CENTRED_CHAINS)):
         return [
-            f"the chains are too short: for {run.names[slowest]}, their {n:,} draws are worth about "
+            f"the chains are too short: for {run._labels[slowest]}, their {n:,} draws are worth about "
             f"{worth[slowest]:.0f} independent ones. Run them for longer."
         ], []
     # Where chains mix slowly, R-hat² - 1 is about χ² / (their worth).
@@ -176,6 +178,6 @@ def unjudgeable(run: Sampled, evidence: Evidence, rhat: np.ndarray, ess: np.ndar
     worst = int(np.where(unlike, rhat, 0).argmax())
     who = "the chains" if len(run.lengths) > 1 else "the two halves of the chain"
     return [], [
-        f"{who} disagree: {run.names[worst]} has R-hat {rhat[worst]:.3g} and ESS {ess[worst]:.0f}. "
+        f"{who} disagree: {run._labels[worst]} has R-hat {rhat[worst]:.3g} and ESS {ess[worst]:.0f}. "
         "Run for longer, and look for separate modes."
     ]

@@ -2,36 +2,29 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from stein_ext._util.warn import recorded
-from stein_ext.diagnostics._run import Sampled
 from stein_ext.diagnostics.outcome import Finding, ModeSummary
 from stein_ext.diagnostics.report import Report
+from stein_ext.draws import Draws
 from stein_ext.gof.modes import OneModeError, mode_weight_test
 from stein_ext.gof.results import describe_point
-from stein_ext.models.samples import chain_rows, on_tensors
 
 _SHARE = 1 / 4  # of alpha
 
 
 def with_modes(
     report_at: Callable[[float], Report],
-    run: Sampled,
-    given: Any,
-    log_prob: Any,
+    run: Draws,
     alpha: float,
     generator: torch.Generator | None,
 ) -> Report:
-    """`report_at` gives the rest of the check, at a level. `given` is the user's own form of the draws."""
-    chains = chain_rows(given)[0].split(run.lengths)
+    """`report_at` gives the rest of the check, at a level."""
     try:
         with recorded(silently=True):  # the rest of the check says more about how the chains are laid out
-            result = mode_weight_test(
-                chains, on_tensors(log_prob, given, "log_prob"), alpha=alpha * _SHARE, generator=generator
-            )
+            result = mode_weight_test(run._with(_has_chain_axis=True), alpha=alpha * _SHARE, generator=generator)
     except OneModeError:
         return replace(report_at(alpha), modes=())
     report, pvalue = report_at(alpha * (1 - _SHARE)), min(1.0, result.pvalue / _SHARE)

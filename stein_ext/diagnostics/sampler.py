@@ -7,17 +7,18 @@ from typing import Any
 
 import torch
 
+from stein_ext._util.fixed import fixed_columns, left_out
 from stein_ext._util.inputs import as_level, check_generator
 from stein_ext._util.run import BackendName, Run
 from stein_ext.diagnostics import _findings, _mistakes, _modes
 from stein_ext.diagnostics._evidence import Evidence
-from stein_ext.diagnostics._run import Sampled, as_run
 from stein_ext.diagnostics.convergence import rhat_and_ess
 from stein_ext.diagnostics.outcome import ChainSummary, ParameterSummary, Verdict
 from stein_ext.diagnostics.report import Report
-from stein_ext.models import score_from_log_prob
-from stein_ext.readers import Draws
-from stein_ext.types import Chains, LogDensity, Score
+from stein_ext.draws import Draws
+from stein_ext.gof._preamble import check_size
+from stein_ext.intake import checked, refuse_weights
+from stein_ext.types import LogDensity, Sample, Score
 
 _LEAST_DRAWS, _DRAWS_IN_THE_TAIL, _LEAST_ALPHA = 999, 20, 1e-4
 _MOST_STRAYS = 0.01  # of a chain
@@ -25,7 +26,7 @@ _FINDING_SHARE = 1 / 2  # of alpha, so that a right run seldom has a finding
 
 
 def check(
-    x: Chains | Draws,
+    x: Sample,
     score: Score | None = None,
     *,
     names: Any = None,
@@ -37,8 +38,7 @@ def check(
 ) -> Report:
     """Check whether a sampler's draws come from the model whose score is `score`.
 
-    `x` is `(n, d)`, `(chains, n, d)`, a list of chains of any lengths, or `Draws`, which brings its scores and names.
-    It must be unconstrained, and without warm-up. The rows may be independent or not, and in any units.
+    `x` must be unconstrained, and without warm-up. The rows may be independent or not, and in any units.
     For the report, `names` labels the parameters and `divergences` counts those of each chain. With `log_prob`, the
     unnormalised log density of `(n, d)` points, the weights of the modes are tested too, and `score` may be left out.
 
@@ -47,45 +47,35 @@ def check(
     >>> report.verdict, report.findings[0].name, report.findings[0].kind
     ('fail', 'log sigma', 'scale')
     """
-    Run.of(backend)
     check_generator(generator)
     if (alpha := as_level(alpha)) < _LEAST_ALPHA:
         raise ValueError(f"alpha must be at least {_LEAST_ALPHA:g}, not {alpha:g}")
-    if score is None and log_prob is not None and not isinstance(x, Draws):
-        score = score_from_log_prob(log_prob) if callable(log_prob) and not hasattr(log_prob, "log_prob") else log_prob
-    whole = as_run(x, score, names, divergences, backend)
+    whole = checked(x, score, Run.of(backend), names=names, divergences=divergences, log_prob=log_prob)
+    refuse_weights(whole, "check")
+    check_size(len(whole.rows), 4)
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        run, fixed = _without_fixed_parameters(whole)
+        run, fixed = _without_fixed_parameters(whole._mapped(torch.Tensor.cpu)._with(names=whole._labels))
         draws = max(_LEAST_DRAWS, math.ceil(_DRAWS_IN_THE_TAIL / alpha) - 1)
         weigh = partial(Evidence.of, draws=draws, generator=generator, backend=backend)
-        if log_prob is None:
+        if whole.log_prob is None:
             return _report(run, weigh, alpha, fixed)
-        given = x.x if isinstance(x, Draws) else x
-        return _modes.with_modes(
-            lambda level: _report(run, weigh, level, fixed), whole, given, log_prob, alpha, generator
-        )
+        return _modes.with_modes(lambda level: _report(run, weigh, level, fixed), whole, alpha, generator)
 
 
-def _without_fixed_parameters(run: Sampled) -> tuple[Sampled, list[str]]:
-    """A constant column is fixed if its score is zero. If not, it is stuck, and stays in to fail."""
-    constant = (run.x == run.x[0]).all(0)
-    fixed = constant & ~run.scores.any(0) if constant.any() and not constant.all() else torch.zeros_like(constant)
-    if not fixed.any():
+def _without_fixed_parameters(run: Draws) -> tuple[Draws, list[str]]:
+    if not (fixed := fixed_columns(run.rows, run.scores)):
         return run, []
-    names = _mistakes.listed([name for name, is_fixed in zip(run.names, fixed, strict=True) if is_fixed])
-    message = (
-        f"left out as fixed, being constant with a score of zero: {names}. If it should vary, the sampler is stuck."
-    )
-    return run.columns((~fixed).nonzero()[:, 0].tolist()), [message]
+    kept = sorted(set(range(run.rows.shape[1])) - set(fixed))
+    return run._columns(kept), [left_out([run._labels[k] for k in fixed])]
 
 
-def _are_strays(run: Sampled, is_wild: torch.Tensor) -> bool:
+def _are_strays(run: Draws, is_wild: torch.Tensor) -> bool:
     return all(not chain[0] and chain.double().mean() <= _MOST_STRAYS for chain in is_wild.split(run.lengths))
 
 
-def _report(run: Sampled, weigh: Callable[[Sampled], Evidence], alpha: float, warnings: list[str]) -> Report:
+def _report(run: Draws, weigh: Callable[[Draws], Evidence], alpha: float, warnings: list[str]) -> Report:
     evidence = weigh(run)
-    rhat, ess = rhat_and_ess(run.x.split(run.lengths))
+    rhat, ess = rhat_and_ess(run.rows.split(run.lengths))
     stays, standard, rejects = _findings.long_stays(run), evidence.standard, evidence.joint.pvalue <= alpha
     frozen = [stay for stay in stays if stay.is_most_of_it]
     too_short, unlike = _mistakes.unjudgeable(run, evidence, rhat, ess)
@@ -103,18 +93,18 @@ def _report(run: Sampled, weigh: Callable[[Sampled], Evidence], alpha: float, wa
         warnings = [*_mistakes.wrong_sign(standard), *warnings]
     # A frozen chain or wild draws put every parameter wrong. A few strays are a symptom, so the rest is searched.
     if verdict == "fail" and not frozen and (not wild or (not warm_up and _are_strays(run, is_wild))):
-        tame = run.rows(~is_wild) if wild else run
+        tame = run._where(~is_wild) if wild else run
         findings += _findings.faults(weigh(tame) if wild else evidence, tame, level)
         named = {finding.name for finding in findings}
         warnings += _mistakes.constrained_values(
-            run, standard, [k for k, name in enumerate(run.names) if name in named]
+            run, standard, [k for k, name in enumerate(run._labels) if name in named]
         )
     warnings += swapped + (warm_up or wild) + too_short
     if not frozen:
         warnings += _mistakes.sticking(run, standard, stays[0]) if stays else unlike
     if run.divergences and (count := sum(run.divergences)):
         warnings.append(
-            f"{count:,} of the {len(run.x):,} draws diverged, so the sampler may be missing a region of high "
+            f"{count:,} of the {len(run.rows):,} draws diverged, so the sampler may be missing a region of high "
             "curvature, such as the neck of a funnel. Reparametrise, or take smaller steps."
         )
 
@@ -122,7 +112,7 @@ def _report(run: Sampled, weigh: Callable[[Sampled], Evidence], alpha: float, wa
         run.lengths, _findings.blame(evidence).tolist(), run.divergences or [None] * len(run.lengths), strict=True
     )
     parameters = zip(
-        run.names, rhat.tolist(), ess.tolist(), _findings.relative_sizes(evidence, alpha).tolist(), strict=True
+        run._labels, rhat.tolist(), ess.tolist(), _findings.relative_sizes(evidence, alpha).tolist(), strict=True
     )
     return Report(
         verdict=verdict,

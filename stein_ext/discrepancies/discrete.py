@@ -17,33 +17,38 @@ from torch import Tensor
 
 from stein_ext._pairs import Pairs
 from stein_ext._util.checks import ResultOverflowError, check_finite, narrowed
-from stein_ext._util.inputs import as_companion, as_points, as_positive, check_choice
+from stein_ext._util.inputs import as_companion, as_positive, check_choice
 from stein_ext._util.run import BackendName, Run
-from stein_ext._util.sums import finished
+from stein_ext._util.sums import finished, pair_mass
+from stein_ext.draws import Draws
+from stein_ext.draws.functions import log_densities
+from stein_ext.intake import as_draws
 from stein_ext.kernels import RBF
 from stein_ext.models.binary import as_bits
-from stein_ext.models.samples import log_densities, on_tensors
-from stein_ext.types import HasLogRatios, LogDensity, Points
+from stein_ext.types import HasLogRatios, LogDensity, Sample
 
 MOST_LOG_RATIO = 300.0  # whose square still fits float64
 _MOST_SINGLE_LOG_RATIO, _MOST_SINGLE_DECAY = 20.0, 4.0  # the latter is γd
 _LEAST_GAMMA, _MOST_GAMMA = 1e-9, 10.0
 
 
-def log_ratios_at(x: Tensor, model: Any, given: Any) -> Tensor:
-    """(n, d), in float64. `given` is the user's own form of the rows."""
+def log_ratios_at(draws: Draws, model: Any) -> Tensor:
+    """(n, d), in float64. The model defaults to the log mass that the draws hold."""
+    x, model = draws.rows, draws.log_prob if model is None else model
     bits, wide = as_bits(x), x.detach().double()
     if callable(getattr(model, "log_ratios", None)):
-        ratios = as_companion(on_tensors(model.log_ratios, given, "log_ratios")(wide), "log_ratios", wide)
+        ratios = as_companion(draws._function(model.log_ratios, "log_ratios")(wide), "log_ratios", wide)
         if ratios.shape != x.shape:
             raise ValueError(f"log_ratios has shape {tuple(ratios.shape)}, but x has shape {tuple(x.shape)}")
     else:
         if bits.all():
             raise ValueError("x holds only ones, so its coding, 0/1 or ±1, is unknown: give a model with log_ratios")
-        log_mass, flipped = on_tensors(model, given, "model"), wide.min() + 1 - wide
-        own, sites = log_densities(log_mass, wide, "model"), torch.arange(x.shape[1], device=x.device)
-        others = [log_densities(log_mass, flipped.where(sites == site, wide), "model") for site in range(len(sites))]
-        ratios = torch.stack(others, 1) - own[:, None]
+        log_mass, flipped, ratios = draws._function(model, "model"), wide.min() + 1 - wide, torch.empty_like(wide)
+        own, rows = log_densities(log_mass(wide), wide, "model"), wide.clone()
+        for site in range(x.shape[1]):  # in place, since a copy for each site leaves the heap in pieces
+            rows[:, site] = flipped[:, site]
+            ratios[:, site] = log_densities(log_mass(rows), wide, "model") - own
+            rows[:, site] = wide[:, site]
     check_finite(ratios.detach()[None], "the model's log ratios, as every state needs a positive probability,")
     return ratios
 
@@ -80,8 +85,8 @@ class BinaryPairs:
 
 
 def discrete_ksd_squared(
-    x: Points,
-    model: LogDensity | HasLogRatios,
+    x: Sample,
+    model: LogDensity | HasLogRatios | None = None,
     *,
     gamma: float | None = None,
     statistic: Literal["u", "v"] = "u",
@@ -98,11 +103,13 @@ def discrete_ksd_squared(
     """
     Run.of(backend, progress)
     check_choice(statistic, "statistic", ("u", "v"))
-    points = as_points(x)
-    n, pairs = len(points), BinaryPairs(points, log_ratios_at(points, model, x), gamma, backend, progress)
-    if n == 1 and statistic == "v":
+    draws = as_draws(x, needs_scores=False)
+    points, pairs = draws.rows, BinaryPairs(draws.rows, log_ratios_at(draws, model), gamma, backend, progress)
+    if len(points) == 1 and statistic == "v":
         return narrowed(pairs.diagonal[0], points.dtype)
-    value = pairs.difference(lambda each: each.discrepancy(None, "u"))
+    value = pairs.difference(lambda each: each.discrepancy(draws.weights, "u"))
     if statistic == "v":
-        value = finished((n - 1) / n * value + pairs.diagonal.mean() / n, "v")
+        weights = torch.ones_like(pairs.diagonal) if draws.weights is None else draws.weights / draws.weights.max()
+        total = value * pair_mass(weights, "u") + weights.square() @ pairs.diagonal
+        value = finished(total / pair_mass(weights, "v"), "v")
     return narrowed(value, points.dtype)

@@ -7,6 +7,7 @@ For a base kernel k and the scores s = s(x) and t = s(y), the Stein kernel is
 docs/conventions.md describes the arguments that the functions share.
 """
 
+import math
 from typing import Any, Literal, NamedTuple, cast
 
 import torch
@@ -17,10 +18,13 @@ from stein_ext._pairs import Pairs, in_one_wait
 from stein_ext._util.inputs import as_companion, check_choice, points_like
 from stein_ext._util.labels import aligned, check_columns
 from stein_ext._util.run import BackendName, Run
+from stein_ext.draws import Draws
+from stein_ext.draws.parsing import Reading
+from stein_ext.intake import batch_of, is_batch, other_points, relative_weights, scored
 from stein_ext.kernels import Kernel
 from stein_ext.kernels.radial import BuiltIn
-from stein_ext.models import adapted, is_model, scores_at, take_chains, take_sample
-from stein_ext.types import Chains, Points, Score
+from stein_ext.models import is_model
+from stein_ext.types import Sample, Score
 
 
 class SteinTerms(NamedTuple):
@@ -34,8 +38,8 @@ class SteinTerms(NamedTuple):
 
 
 def ksd_squared(
-    x: Points,
-    score: Score,
+    x: Sample,
+    score: Score | None = None,
     kernel: Kernel | None = None,
     *,
     statistic: Literal["u", "v"] = "u",
@@ -47,7 +51,8 @@ def ksd_squared(
     """Estimate KSD² as Σ wᵢwⱼuᵢⱼ / Σ wᵢwⱼ, for each problem of `x`, which is `(..., n, d)`.
 
     `statistic="u"` sums over i ≠ j: it is unbiased, and may be negative. The `"v"` statistic
-    includes the diagonal, and is never negative. `weights` are non-negative, and default to equal.
+    includes the diagonal, and is never negative. `weights` default to those of `x`, or else to equal ones. Only the
+    `"v"` statistic takes negative ones.
 
     >>> ksd_squared([[0.0, 0.0]], [[3.0, 4.0]], IMQ(1.0), statistic="v")
     tensor(27., dtype=torch.float64)
@@ -57,8 +62,8 @@ def ksd_squared(
 
 
 def ksd(
-    x: Points,
-    score: Score,
+    x: Sample,
+    score: Score | None = None,
     kernel: Kernel | None = None,
     *,
     weights: Any = None,
@@ -68,7 +73,8 @@ def ksd(
 ) -> Tensor:
     """The kernel Stein discrepancy of the sample: the square root of the V-statistic.
 
-    `x` may be a batch, of `(..., n, d)`. `weights` are `(n,)` and non-negative, and default to equal.
+    A bare array of `(..., n, d)` is a batch of problems; chains in any other form are pooled. `weights` are `(n,)`, of
+    any sign, and default to those of `x`, or else to equal ones.
 
     >>> ksd([[0.0]], [[0.0]], RBF(0.5))
     tensor(2., dtype=torch.float64)
@@ -93,18 +99,22 @@ def _as_they_are(x: Any, score: Any, kernel: Any) -> _ops.KernelArguments | None
 def _discrepancy(x: Any, score: Any, kernel: Any, weights: Any, statistic: str, run: Run) -> Tensor:
     if weights is None and (arguments := _as_they_are(x, score, kernel)):
         return _ops.discrepancy(x[None], score[None], None, arguments, statistic, run).view(())
-    given, (x, scores) = x, take_sample(x, score, run.backend, batched=True)
-    if weights is not None:
-        weights, shape = as_companion(aligned(weights, given, "weights"), "weights", x, torch.float64), x.shape
-        if weights.shape not in (shape[:-1], shape[-2:-1]):
-            raise ValueError(f"weights has shape {tuple(weights.shape)}, but x has shape {tuple(shape)}")
-        weights = weights.expand(shape[:-1])
+    if is_batch(x, score):
+        x, scores = batch_of(x, score, run)
+        if weights is not None:
+            weights, shape = as_companion(weights, "weights", x, torch.float64), x.shape
+            if weights.shape not in (shape[:-1], shape[-2:-1]):
+                raise ValueError(f"weights has shape {tuple(weights.shape)}, but x has shape {tuple(shape)}")
+            weights = weights.expand(shape[:-1])
+    else:
+        draws = scored(x, score, run, weights=weights)
+        x, scores, weights = draws.rows, draws.scores, draws.weights
     return in_one_wait(Pairs.discrepancy, x, scores, kernel, run, weights, statistic)
 
 
 def cumulative_ksd(
-    x: Chains,
-    score: Score,
+    x: Sample,
+    score: Score | None = None,
     kernel: Kernel | None = None,
     *,
     backend: BackendName = "auto",
@@ -112,22 +122,21 @@ def cumulative_ksd(
 ) -> Tensor:
     """The `ksd` of each prefix of `x`, as `(n,)`, at one bandwidth and for the price of the last.
 
-    Chains, as `(chains, n, d)` or a list, are put end to end.
+    Chains are put end to end.
 
     >>> cumulative_ksd([0.0, 0.0], torch.neg, RBF(0.5))
     tensor([2., 2.], dtype=torch.float64)
     """
-    Run.of(backend, progress)
-    x, scores, _ = take_chains(x, score, backend)
-    return Pairs(x, scores, kernel, Run(backend, progress)).cumulative()
+    draws = scored(x, score, run := Run.of(backend, progress))
+    return Pairs(draws.rows, draws.scores, kernel, run).cumulative(draws.weights)
 
 
 def stein_gram(
-    x: Points,
-    score: Score,
+    x: Sample,
+    score: Score | None = None,
     kernel: Kernel | None = None,
     *,
-    y: Points | None = None,
+    y: Sample | None = None,
     score_y: Score | None = None,
     backend: BackendName = "auto",
     progress: bool | None = None,
@@ -138,16 +147,17 @@ def stein_gram(
     tensor([[ 1.0000, -0.6065],
             [-0.6065,  2.0000]], dtype=torch.float64)
     """
-    pairs = Pairs(*take_sample(x, score, backend), kernel, Run.of(backend, progress))
-    return pairs.gram(_columns(pairs.x, x, score, y, score_y, backend))
+    draws = scored(x, score, run := Run.of(backend, progress))
+    pairs = Pairs(draws.rows, draws.scores, kernel, run)
+    return pairs.gram(_columns(draws, x, y, score_y, run))
 
 
 def stein_terms(
-    x: Points,
-    score: Score,
+    x: Sample,
+    score: Score | None = None,
     kernel: Kernel | None = None,
     *,
-    y: Points | None = None,
+    y: Sample | None = None,
     score_y: Score | None = None,
     backend: BackendName = "auto",
     progress: bool | None = None,
@@ -157,17 +167,18 @@ def stein_terms(
     >>> stein_terms([2.0], torch.neg, RBF(1.0)).score_score
     tensor([[4.]], dtype=torch.float64)
     """
-    pairs = Pairs(*take_sample(x, score, backend), kernel, Run.of(backend, progress))
-    return SteinTerms(*pairs.terms(_columns(pairs.x, x, score, y, score_y, backend)).unbind())
+    draws = scored(x, score, run := Run.of(backend, progress))
+    pairs = Pairs(draws.rows, draws.scores, kernel, run)
+    return SteinTerms(*pairs.terms(_columns(draws, x, y, score_y, run)).unbind())
 
 
 def stein_matvec(
-    x: Points,
-    score: Score,
-    v: Any,
+    x: Sample,
+    score: Score | None = None,
+    v: Any = None,
     kernel: Kernel | None = None,
     *,
-    y: Points | None = None,
+    y: Sample | None = None,
     score_y: Score | None = None,
     backend: BackendName = "auto",
     progress: bool | None = None,
@@ -177,20 +188,23 @@ def stein_matvec(
     >>> stein_matvec([0.0, 1.0], torch.neg, [0.0, 1.0], RBF(1.0))
     tensor([-0.6065,  2.0000], dtype=torch.float64)
     """
-    pairs = Pairs(*take_sample(x, score, backend), kernel, Run.of(backend, progress))
+    draws = scored(x, score, run := Run.of(backend, progress))
+    pairs = Pairs(draws.rows, draws.scores, kernel, run)
+    if v is None:
+        raise TypeError("stein_matvec needs v: with Draws, pass it by name")
     v = as_companion(aligned(v, x if y is None else y, "v", columns=False), "v", pairs.x)
-    columns = _columns(pairs.x, x, score, y, score_y, backend)
+    columns = _columns(draws, x, y, score_y, run)
     if v.ndim not in (1, 2):
         raise ValueError(f"v must have shape (m,) or (m, b), not {tuple(v.shape)}")
     return pairs.matvec(v, columns) if v.ndim == 2 else pairs.matvec(v[:, None], columns)[:, 0]
 
 
 def witness(
-    x: Points,
-    score: Score,
+    x: Sample,
+    score: Score | None = None,
     kernel: Kernel | None = None,
     *,
-    at: Points | None = None,
+    at: Sample | None = None,
     backend: BackendName = "auto",
     progress: bool | None = None,
     check_finite: bool = True,
@@ -206,32 +220,27 @@ def witness(
     if at is None and (arguments := _as_they_are(x, score, kernel)):
         rows, scores = cast(Tensor, x)[None], cast(Tensor, score)[None]
         return _ops.witness(rows, scores, rows, arguments, run, None)[0]
-    check_columns(at, x, "at")
-    x, scores = take_sample(x, score, backend)
-    at = None if at is None else points_like(x, at, "at")
-    return in_one_wait(Pairs.witness, x, scores, kernel, run, at)
+    draws = scored(x, score, run)
+    at = None if at is None else other_points(draws, x, at, "at")
+    return in_one_wait(Pairs.witness, draws.rows, draws.scores, kernel, run, at, relative_weights(draws))
 
 
-def _columns(
-    x: Tensor, given: Any, score: Any, y: Any, score_y: Any, backend: BackendName
-) -> tuple[Tensor, Tensor] | None:
+def _columns(draws: Draws, given: Any, y: Any, score_y: Any, run: Run) -> tuple[Tensor, Tensor] | None:
     if y is None:
         if score_y is not None:
             raise ValueError("score_y was given without y")
         return None
+    if score_y is None and draws.model is not None and not isinstance(y, Draws):
+        y = other_points(draws, given, y, "y")
+        return y, draws._scorer(run.backend, "score_y")(y)
+    if score_y is None and not isinstance(y, Draws):
+        raise ValueError("y needs score_y, since score is an array of the scores at x")
     check_columns(y, given, "y")
-    if score_y is None:
-        if not is_model(score):
-            raise ValueError("y needs score_y, since score is an array of the scores at x")
-        score_y = score
-    y, score_y = adapted(y, score_y, "score_y")
-    y = points_like(x, y, "y")
-    return y, scores_at(y, score_y if is_model(score_y) else _as_rows(score_y, y), backend, "score_y")
-
-
-def _as_rows(scores: Any, y: Tensor) -> Tensor:
-    scores = as_companion(scores, "score_y", y)
-    return scores.flatten(1) if scores.ndim > 2 else scores
+    is_shaped = getattr(y, "ndim", 0) > 2 and math.prod(y.shape[1:]) == draws.rows.shape[1]
+    if is_shaped and is_model(score_y):
+        y, is_shaped = other_points(draws, given, y, "y"), False
+    others = scored(y, score_y, run, Reading(False if is_shaped else None, 1, "y", "score_y"))
+    return points_like(draws.rows, others.rows, "y"), as_companion(others.scores, "score_y", draws.rows)
 
 
 @torch.no_grad()

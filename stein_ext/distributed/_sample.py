@@ -9,17 +9,16 @@ import torch
 from torch import Tensor
 
 from stein_ext._util.checks import check_weights
-from stein_ext._util.inputs import as_companion, as_points, as_real_tensor
+from stein_ext._util.inputs import as_real_tensor
 from stein_ext._util.run import BackendName, Run
 from stein_ext._util.spacing import MEDIAN_POINTS, evenly_spaced, reference_rows
 from stein_ext._util.windows import TRIANGLE, Window
 from stein_ext.distributed import _blocks
 from stein_ext.distributed._shards import Ranks, Shards, own_device
-from stein_ext.gof._preamble import as_chains
+from stein_ext.intake import checked, refuse_weights
 from stein_ext.kernels import Kernel, Whitened, as_kernel
 from stein_ext.kernels.base import Reference
 from stein_ext.kernels.default import choose_kernel, resolve_kernel
-from stein_ext.models.samples import adapted, finite_scores
 
 Facts = dict[str, Any]  # what all the ranks must agree on
 
@@ -40,12 +39,12 @@ class SharedSample:
         backend: BackendName,
         *,
         is_test: bool = False,
-        chains: bool = False,
+        signed: bool = False,
     ) -> None:
         self.ranks, self._backend = Ranks(group), backend
         named = {"whether a kernel is named": kernel is not None} if is_test else {}
         reports = self.ranks.gather(
-            lambda: self._check(*given, chains, _kernel_facts(kernel) | named | check_options())
+            lambda: self._check(*given, is_test, signed, _kernel_facts(kernel) | named | check_options())
         )
         sizes, self.facts = [size for size, _ in reports], _agreed([facts for _, facts in reports])
         if not any(sizes):
@@ -82,23 +81,24 @@ class SharedSample:
         self.ranks.gather(resolve)
         return resolved[0]
 
-    def _check(self, x: Any, score: Any, weights: Any, chains: bool, facts: Facts) -> tuple[int, Facts]:
-        x, score = adapted(x, score)
-        self.x, self.weights = as_real_tensor(x, "x").detach(), None
-        if self.x.ndim and not len(self.x):
+    def _check(self, x: Any, score: Any, weights: Any, is_test: bool, signed: bool, facts: Facts) -> tuple[int, Facts]:
+        self.weights = None
+        if hasattr(x, "__len__") and getattr(x, "ndim", None) != 0 and not len(x):
+            self.x = as_real_tensor(x, "x").detach()
             return 0, facts
-        if chains:
-            x, self.scores = as_chains(self.x, score, self._backend)
-            facts["the length of the chains"] = x.shape[1] if self.x.ndim == 3 else None
-            self.x = x.flatten(0, 1)
-        else:
-            self.x = as_points(self.x)
-            self.scores = finite_scores(self.x, score, self._backend)
-        if weights is not None:
-            self.weights = as_companion(weights, "weights", self.x, torch.float64).detach()
-            check_weights(self.weights[None], self.x[None])
+        draws = checked(x, score, Run(self._backend), weights=weights)
+        self.x, self.scores = draws.rows, draws.scores
+        if is_test:
+            refuse_weights(draws, "this test")
+            if len(set(draws.lengths)) > 1:
+                lengths = ", ".join(map(str, draws.lengths))
+                raise ValueError(f"the chains must have one length, but have {lengths} draws")
+            facts["the length of the chains"] = draws.lengths[0] if draws._has_chain_axis else None
+        elif draws.weights is not None:
+            self.weights = draws.weights
+            check_weights(self.weights[None], self.x[None], signed=signed)
         shape = {"x's columns": self.x.shape[1], "x's dtype": self.x.dtype, "x's device type": self.x.device.type}
-        return len(self.x), facts | shape | {"whether there are weights": weights is not None}
+        return len(self.x), facts | shape | {"whether there are weights": self.weights is not None}
 
     def everywhere(self, values: Tensor) -> Tensor:
         """All the ranks' `values`, end to end. Only for small ones."""

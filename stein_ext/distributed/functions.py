@@ -20,12 +20,12 @@ from stein_ext.gof._preamble import carries_warnings, check_size
 from stein_ext.gof._resampling.bootstrap import Bootstrap, BootstrapName
 from stein_ext.gof._resampling.draws import USUAL_DRAWS
 from stein_ext.kernels import Kernel
-from stein_ext.types import Chains, Points, Score
+from stein_ext.types import Sample, Score
 
 
 def ksd_squared(
-    x: Points,
-    score: Score,
+    x: Sample,
+    score: Score | None = None,
     kernel: Kernel | None = None,
     *,
     statistic: Literal["u", "v"] = "u",
@@ -49,8 +49,8 @@ def ksd_squared(
 
 
 def ksd(
-    x: Points,
-    score: Score,
+    x: Sample,
+    score: Score | None = None,
     kernel: Kernel | None = None,
     *,
     weights: Any = None,
@@ -81,7 +81,8 @@ def _ksd_squared(
         check_choice(statistic, "statistic", ("u", "v"))
         return {"the statistic": statistic}
 
-    sample, unbiased = SharedSample(given, kernel, check_options, group, backend), statistic == "u"
+    unbiased = statistic == "u"
+    sample = SharedSample(given, kernel, check_options, group, backend, signed=not unbiased)
     largest, mass = _normalisers(sample, unbiased)
     run = Run(backend, progress if sample.ranks.rank == 0 else False)
 
@@ -100,25 +101,26 @@ def _normalisers(sample: SharedSample, unbiased: bool) -> tuple[float, float]:
     n, weights = sample.n, sample.weights
     largest, mass = 1.0, float(n * (n - 1) if unbiased else n * n)
     if weights is not None:
-        largest = max(sample.ranks.gather(lambda: weights.max().item() if len(weights) else 0.0))
+        largest = max(sample.ranks.gather(lambda: weights.abs().max().item() if len(weights) else 0.0))
         if largest == 0:
             raise ValueError("weights must not all be zero")
         scaled = weights / largest
         sums, within = sample.everywhere(torch.stack([total(scaled), pair_mass(scaled, "u")])[None]).T
         mass = float(within.sum() + pair_mass(sums, "u") if unbiased else pair_mass(sums, "v"))
     if mass == 0:
-        raise ValueError("the U-statistic needs at least 2 points with positive weights")
+        cause = "the U-statistic needs at least 2 points with positive weights"
+        raise ValueError(cause if unbiased else "weights must not add up to zero")
     return largest, mass
 
 
 @carries_warnings
 def ksd_test(
-    x: Chains,
-    score: Score,
+    x: Sample,
+    score: Score | None = None,
     kernel: Kernel | None = None,
     *,
     n_resamples: int = USUAL_DRAWS,
-    bootstrap: BootstrapName = "rademacher",
+    bootstrap: BootstrapName = "auto",
     flip_probability: float | None = None,
     alpha: float = 0.05,
     generator: torch.Generator | None = None,
@@ -128,7 +130,7 @@ def ksd_test(
 ) -> SteinTestResult:
     """`se.ksd_test` of all the ranks' rows, with the draws that rank 0's `generator` would give it.
 
-    For `bootstrap="markov"`, shards of `(n, d)` are the pieces of one chain, and shards of
+    For the Markov bootstrap, shards of `(n, d)` are the pieces of one chain, and shards of
     `(chains, n, d)` hold whole chains of one length.
 
     >>> import torch.distributed as dist
@@ -144,17 +146,16 @@ def ksd_test(
         check_generator(generator)
         return {"the bootstrap": Bootstrap(bootstrap, n_resamples, alpha, flip_probability)}
 
-    sample = SharedSample(
-        (x, score, None), kernel, check_options, group, backend, is_test=True, chains=bootstrap == "markov"
-    )
+    sample = SharedSample((x, score, None), kernel, check_options, group, backend, is_test=True)
     test, n, device = sample.facts["the bootstrap"], sample.n, sample.x.device
     chain_length = sample.facts.get("the length of the chains") or n
-    check_size(chain_length)
-    lengths = [chain_length] * (n // chain_length)
+    test.settle(chain_length < n)
+    lengths = [chain_length] * (n // chain_length) if test.name == "markov" else [n]
+    check_size(lengths[0])
 
     def prepare() -> int:
         test.check_fits(min(n, 2 * n // sample.ranks.count), device)
-        if bootstrap == "markov":
+        if test.name == "markov":
             warn_if_misarranged(sample.x, sample.scores, lengths[: max(1, len(sample.x) // chain_length)])
         else:
             warn_if_dependent(sample.x, sample.scores)

@@ -14,15 +14,16 @@ from stein_ext._util.memory import check_fits
 from stein_ext._util.progress import Progress
 from stein_ext._util.run import BackendName, Run
 from stein_ext._util.spacing import evenly_spaced, robust_centre
+from stein_ext.draws import Draws
 from stein_ext.estimation import _polynomials
 from stein_ext.estimation._fits import FOLDS, Fit, Rows
 from stein_ext.estimation._interpolation import interpolations
 from stein_ext.estimation._regression import Model, regressions
+from stein_ext.intake import checked, refuse_weights
 from stein_ext.kernels import Kernel, Whitened
 from stein_ext.kernels.base import Reference, widened
 from stein_ext.kernels.default import kernel_for
-from stein_ext.models.samples import Joined, row_values, take_chains
-from stein_ext.types import Chains, Score
+from stein_ext.types import Sample, Score
 
 _MOST_TRIED_ROWS, _MOST_DENSE_ROWS = 2000, 6000  # to interpolate: by "auto", and by "kernel"
 _MOST_LANDMARKS, _MOST_TRIED_COLUMNS, _MOST_TRIED_WORK, _MOST_COLUMNS = 500, 1500, 5e11, 20_000
@@ -52,8 +53,8 @@ class Expectation:
 
 def expectation(
     values: Any,
-    x: Chains,
-    score: Score,
+    x: Sample,
+    score: Score | None = None,
     *,
     method: Literal["auto", "polynomial", "kernel"] = "auto",
     order: int = 2,
@@ -74,16 +75,16 @@ def expectation(
     >>> expectation(x.square(), x, lambda x: 1 - x).mean
     tensor([2., 2.])
     """
-    Run.of(backend, progress)
     check_choice(method, "method", ("auto", "polynomial", "kernel"))
-    order, chains = as_count(order, "order", 0), take_chains(x, score, backend, finite=True)
+    order, draws = as_count(order, "order", 0), checked(x, score, Run.of(backend, progress))
+    refuse_weights(draws, "expectation")
     if method == "polynomial" and not (kernel is None and landmarks is None):
         raise ValueError('method="polynomial" takes neither a kernel nor landmarks')
-    given = row_values(values, x, chains, "values")
+    draws._check_finite(given := draws._per_row(values, x, "values").detach(), "values")
     with torch.no_grad(), torch.autocast(given.device.type, enabled=False), Progress("expectation", progress) as bar:
         centre = (flat := given.reshape(len(given), -1)).mean(0)
         unit = (flat - centre).abs().amax(0).clamp_(min=1e-300)
-        sample = _Sample(chains, (flat - centre) / unit, backend, bar, whitens=method == "auto")
+        sample = _Sample(draws, (flat - centre) / unit, backend, bar, whitens=method == "auto")
         plain = Fit("the plain mean", torch.zeros_like(centre), sample.values)
         plain_error = plain.errors(sample.rows)[1]
         if method == "auto":
@@ -91,7 +92,7 @@ def expectation(
         else:
             fit = sample.named(method, order, kernel, landmarks)
             names, mean, error = [fit.name] * len(centre), fit.mean, fit.errors(sample.rows)[1]
-    mean, dtype = centre + unit * mean, chains.x.dtype
+    mean, dtype = centre + unit * mean, draws.rows.dtype
     # An exact fit still has the rounding of its inputs.
     error = (unit * error).hypot(torch.finfo(dtype).eps * (mean.abs() + unit * sample.values.std(0)))
     results = {"mean": mean, "standard_error": error, "plain_mean": centre, "plain_standard_error": unit * plain_error}
@@ -114,10 +115,10 @@ def _best(plain: Fit, fits: Iterator[Fit], rows: Rows) -> tuple[list[str], Tenso
 
 class _Sample:
     def __init__(
-        self, chains: Joined, values: Tensor, backend: BackendName, bar: Progress, whitens: bool = False
+        self, draws: Draws, values: Tensor, backend: BackendName, bar: Progress, whitens: bool = False
     ) -> None:
-        (self.x, self.scores, lengths), self.values, self._backend, self._bar = chains, values, backend, bar
-        self.rows = Rows.of(self.x, lengths)
+        self.x, self.scores, self.values, self._backend, self._bar = draws.rows, draws.scores, values, backend, bar
+        self.rows = Rows.of(self.x, list(draws.lengths))
         if (count := len(self.rows.distinct)) < FOLDS:
             raise ValueError(f"the standard error needs at least {FOLDS} distinct rows, but x has {count}")
         if whitens:  # which changes the span from order 2, so that no coordinate drowns the others

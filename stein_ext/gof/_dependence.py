@@ -134,7 +134,8 @@ def warn_if_dependent(x: Tensor, scores: Tensor, *, band: int | None = None, may
         warn(
             f"{which} are correlated, but this test takes them to be independent. That moves its statistic by "
             f"about {move:.2g} standard deviations or more, so the verdict is unreliable. For MCMC output, use "
-            'ksd_test with bootstrap="markov". If the rows were only sorted, shuffle them.',
+            'bootstrap="markov", or --bootstrap markov. '
+            "If the rows were only sorted, shuffle them.",
             AutocorrelationWarning,
         )
     elif not may_repeat:

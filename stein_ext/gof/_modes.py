@@ -1,7 +1,7 @@
 """Finding a log density's modes, and a Gaussian about each. All of it is in float64."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from stein_ext._util import random as _random
 from stein_ext._util.memory import check_fits
 from stein_ext._util.spacing import evenly_spaced
-from stein_ext.models.samples import log_densities, on_tensors
+from stein_ext.draws.functions import log_densities
 
 MOST_MODES = 32
 _OWN_STARTS, _SCATTERS, _STARTS_PER_SCATTER = 48, (1.0, 3.0, 10.0, 30.0, 100.0), 40
@@ -18,11 +18,11 @@ _NEGLIGIBLE_LOG_MASS = 12.0  # below the heaviest mode's
 
 
 class Density:
-    def __init__(self, log_prob: Any, given: Any) -> None:
-        self._function: Callable[[Tensor], Tensor] = on_tensors(log_prob, given, "log_prob")
+    def __init__(self, log_prob: Callable[[Tensor], Tensor]) -> None:
+        self._function = log_prob
 
     def raw(self, x: Tensor) -> Tensor:
-        return log_densities(self._function, x, "log_prob")
+        return log_densities(self._function(x), x, "log_prob")
 
     @torch.no_grad()
     def __call__(self, x: Tensor) -> Tensor:

@@ -11,13 +11,17 @@ from stein_ext._util import random as _random
 from stein_ext._util.inputs import as_real_tensor
 from stein_ext._util.progress import Progress
 from stein_ext._util.run import BackendName, Run
-from stein_ext.gof._preamble import carries_warnings, take_input
+from stein_ext.gof._preamble import (
+    carries_warnings,
+    draws_to_test,
+    kernel_to_test,
+)
 from stein_ext.gof._resampling.bootstrap import Bootstrap
 from stein_ext.gof._resampling.draws import USUAL_DRAWS
 from stein_ext.gof.results import AggregatedResult
 from stein_ext.kernels import Kernel, as_kernel
 from stein_ext.kernels.base import widened
-from stein_ext.types import Chains, Score
+from stein_ext.types import Sample, Score
 
 # Any narrower, and in few dimensions the closest pairs decide, which makes the bootstrap conservative.
 _BANDWIDTH_FACTORS = [16 ** (power / 9 - 1) for power in range(10)]
@@ -25,13 +29,13 @@ _BANDWIDTH_FACTORS = [16 ** (power / 9 - 1) for power in range(10)]
 
 @carries_warnings
 def aggregated_ksd_test(
-    x: Chains,
-    score: Score,
+    x: Sample,
+    score: Score | None = None,
     kernel: Kernel | None = None,
     *,
     bandwidths: Any = None,
     n_resamples: int = USUAL_DRAWS,
-    bootstrap: Literal["rademacher", "markov"] = "rademacher",
+    bootstrap: Literal["auto", "rademacher", "markov"] = "auto",
     flip_probability: float | None = None,
     alpha: float = 0.05,
     generator: torch.Generator | None = None,
@@ -50,12 +54,14 @@ def aggregated_ksd_test(
     True
     """
     test = Bootstrap.of_signs(bootstrap, n_resamples, alpha, flip_probability)
-    given = take_input(
-        x, score, alpha=alpha, backend=backend, generator=generator, progress=progress, chains=bootstrap == "markov"
-    )
+    draws = draws_to_test(x, score, Run.of(backend, progress), generator)
+    test.prepare(draws)
     # Given bandwidths are in the units of x, so they name the kernel.
-    x, n, kernel = given.x, given.n, given.kernel(kernel if bandwidths is None else as_kernel(kernel))
-    test.adapt_to(given.x.T, given.lengths)
+    x, n, kernel = (
+        draws.rows,
+        len(draws.rows),
+        kernel_to_test(kernel if bandwidths is None else as_kernel(kernel), draws, backend),
+    )
     test.check_fits(n, x.device)
     if bandwidths is None:
         kernels = [widened(kernel, factor, x) for factor in _BANDWIDTH_FACTORS]
@@ -64,11 +70,11 @@ def aggregated_ksd_test(
         if bandwidths.ndim != 1 or len(bandwidths) == 0:
             raise ValueError(f"bandwidths must be a non-empty list of numbers, but has shape {tuple(bandwidths.shape)}")
         kernels = [kernel.with_bandwidth(bandwidth) for bandwidth in bandwidths.tolist()]
-    signs = test.multipliers(_random.draw_seed(generator), range(n), given.lengths, x.device)
+    signs = test.multipliers(_random.draw_seed(generator), range(n), draws.lengths, x.device)
     singles = []
     with Progress("aggregated test", progress, len(kernels)) as bar:
         for single in kernels:
-            pairs = Pairs(x, given.scores, single, Run(backend))
+            pairs = Pairs(x, draws.scores, single, Run(backend))
             singles.append(test.result(partial(pairs.forms, signs), pairs.total, n, single))
             bar.advance(1)
     rows = [

@@ -1,32 +1,31 @@
 """The KSD test for binary rows."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from stein_ext._util import random as _random
+from stein_ext._util.inputs import check_generator
 from stein_ext._util.run import BackendName, Run
 from stein_ext._util.warn import warn
 from stein_ext.discrepancies.discrete import MOST_LOG_RATIO, BinaryPairs, log_ratios_at
-from stein_ext.gof._preamble import carries_warnings, in_the_form_of, take_input
+from stein_ext.gof._preamble import carries_warnings, check_testable
 from stein_ext.gof._resampling.bootstrap import Bootstrap, BootstrapName
 from stein_ext.gof._resampling.draws import USUAL_DRAWS
 from stein_ext.gof.results import ResampledResult
-from stein_ext.models.samples import chain_rows
-from stein_ext.types import Chains, HasLogRatios, LogDensity
+from stein_ext.intake import as_draws
+from stein_ext.types import HasLogRatios, LogDensity, Sample
 
 _FEWEST_FLIPS = 5  # expected at an entry, for their absence to be mere noise
 
 
 @carries_warnings
 def discrete_ksd_test(
-    x: Chains,
-    model: LogDensity | HasLogRatios,
+    x: Sample,
+    model: LogDensity | HasLogRatios | None = None,
     *,
     gamma: float | None = None,
     n_resamples: int = USUAL_DRAWS,
-    bootstrap: BootstrapName = "rademacher",
+    bootstrap: BootstrapName = "auto",
     flip_probability: float | None = None,
     alpha: float = 0.05,
     generator: torch.Generator | None = None,
@@ -42,21 +41,21 @@ def discrete_ksd_test(
     True
     """
     Run.of(backend, progress)
-    test, (rows, lengths) = Bootstrap(bootstrap, n_resamples, alpha, flip_probability), chain_rows(x)
+    check_generator(generator)
+    test, draws = Bootstrap(bootstrap, n_resamples, alpha, flip_probability), as_draws(x, needs_scores=False)
+    check_testable(draws, x, 2)
     with torch.no_grad():
-        ratios = log_ratios_at(rows, model, x)
-    options: Any = {"generator": generator, "chains": bootstrap == "markov", "may_repeat": True}
-    given = take_input(*in_the_form_of(x, rows, ratios, lengths), alpha=alpha, backend=backend, **options)
+        rows, lengths, ratios = draws.rows.detach(), draws.lengths, log_ratios_at(draws, model)
+    test.prepare(draws := draws._with(rows=rows, _scores=ratios.to(rows.dtype)), is_discrete=True)
     if ratios.max() > MOST_LOG_RATIO:
         warn(f"log ratios of up to {ratios.max().item():.0f} were cut to {MOST_LOG_RATIO:.0f}, or u would overflow.")
-    test.adapt_to(given.x.T, lengths, may_stay=True)
-    test.check_fits(given.n, rows.device)
-    pairs = BinaryPairs(given.x, ratios.clamp(max=MOST_LOG_RATIO), gamma, backend, progress)
-    multipliers = test.multipliers(_random.draw_seed(generator), range(given.n), lengths, rows.device)
+    test.check_fits(len(draws.rows), rows.device)
+    pairs = BinaryPairs(draws.rows, ratios.clamp(max=MOST_LOG_RATIO), gamma, backend, progress)
+    multipliers = test.multipliers(_random.draw_seed(generator), range(len(draws.rows)), lengths, rows.device)
     result = test.result(
         lambda lags: pairs.difference(lambda each: each.forms(multipliers, lags)),
         lambda lags: pairs.difference(lambda each: each.total(lags)),
-        given.n,
+        len(draws.rows),
         pairs.kernel,
         "Discrete KSD test",
     )

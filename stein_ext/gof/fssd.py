@@ -1,6 +1,7 @@
 """The finite set Stein discrepancy test, which looks at the witness in a few places."""
 
 import math
+import numbers
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,18 +11,24 @@ from torch import Tensor
 from stein_ext._pairs import Pairs
 from stein_ext._util import random as _random
 from stein_ext._util.checks import ResultOverflowError, is_finite
-from stein_ext._util.inputs import as_count, as_number, points_like
-from stein_ext._util.labels import check_columns
+from stein_ext._util.inputs import as_count, as_level, as_number
 from stein_ext._util.memory import check_fits
 from stein_ext._util.progress import Progress
 from stein_ext._util.ranges import cut, slices
 from stein_ext._util.run import BackendName, Run
-from stein_ext.gof._preamble import carries_warnings, take_input, warn_if_native
+from stein_ext.gof._preamble import (
+    carries_warnings,
+    draws_to_test,
+    kernel_to_test,
+    warn_if_native,
+    warn_of_rows,
+)
 from stein_ext.gof._resampling.draws import USUAL_DRAWS, draws_for
 from stein_ext.gof.results import FSSDResult
+from stein_ext.intake import other_points
 from stein_ext.kernels import Kernel, as_kernel
 from stein_ext.kernels.base import follows_the_median, widened
-from stein_ext.types import Points, Score
+from stein_ext.types import Sample, Score
 
 _FEWEST_POINTS = 10
 _VALUES_AT_ONCE = 2**19
@@ -32,8 +39,8 @@ _FIRST_FACTOR = 1 / 8  # at the median itself, all the locations see much the sa
 
 @carries_warnings
 def fssd_test(
-    x: Points,
-    score: Score,
+    x: Sample,
+    score: Score | None = None,
     kernel: Kernel | None = None,
     *,
     locations: Any = 10,
@@ -58,20 +65,21 @@ def fssd_test(
     >>> fssd_test(x, lambda x: 1 - x).reject
     True
     """
-    draws = draws_for(n_resamples, alpha)
-    given = take_input(
-        x, score, alpha=alpha, backend=backend, generator=generator, progress=progress, least=_FEWEST_POINTS
-    )
+    resamples, alpha = draws_for(n_resamples, alpha), as_level(alpha)
+    draws = draws_to_test(x, score, Run.of(backend, progress), generator, least=_FEWEST_POINTS)
+    warn_of_rows(draws)
     warn_if_native(backend, "fssd_test")
-    check_columns(locations, x, "locations")
-    x, scores = given.x, given.scores
+    original, x, scores = x, draws.rows, draws.scores
     (n, d), tune_bandwidth = x.shape, follows_the_median(as_kernel(kernel))
-    drawn = not isinstance(locations, list | tuple) and getattr(locations, "ndim", 0) == 0
+    drawn = isinstance(locations, numbers.Number) or getattr(locations, "ndim", None) == 0
+    locations = locations if drawn else other_points(draws, original, locations, "locations").detach()
     count = as_count(locations, "locations") if drawn else len(locations)
-    check_fits(8 * (4 * d * count * min(n, d * count) + draws), x.device, f"{count:,} locations in {d:,} dimensions")
-    kernel = given.kernel(kernel)
+    check_fits(
+        8 * (4 * d * count * min(n, d * count) + resamples), x.device, f"{count:,} locations in {d:,} dimensions"
+    )
+    kernel = kernel_to_test(kernel, draws, backend)
     with torch.inference_mode(False), torch.no_grad(), Progress("FSSD test", progress, n) as bar:
-        at = _gaussian_draws(x, count, generator) if drawn else points_like(x, locations, "locations").detach()
+        at = _gaussian_draws(x, count, generator) if drawn else locations
         if drawn if optimise is None else optimise:
             held_out = _training_size(n, train_fraction, d * count)
             training, test = _random.permutation(n, x, generator).tensor_split([held_out])
@@ -83,7 +91,7 @@ def fssd_test(
         null = torch.cat(
             [
                 (_random.normal((len(part), len(eigenvalues)), eigenvalues, generator).square_() - 1) @ eigenvalues
-                for part in cut(draws, max(1, _VALUES_AT_ONCE // len(eigenvalues)))
+                for part in cut(resamples, max(1, _VALUES_AT_ONCE // len(eigenvalues)))
             ]
         )
     ranked = at[parts.argsort(descending=True, stable=True)]
@@ -91,7 +99,7 @@ def fssd_test(
         parts.sum(),
         null,
         method=f"FSSD test ({count} locations)",
-        alpha=given.alpha,
+        alpha=alpha,
         n=n,
         kernel=kernel,
         locations=ranked,

@@ -1,24 +1,33 @@
 """The test of Stein's identity for a given critic."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from stein_ext._util.checks import check_finite
-from stein_ext._util.run import BackendName
-from stein_ext.gof._preamble import carries_warnings, take_input
+from stein_ext._util.inputs import as_level
+from stein_ext._util.run import BackendName, Run
+from stein_ext.gof._preamble import (
+    carries_warnings,
+    draws_to_test,
+    moving_columns,
+    warn_of_rows,
+)
 from stein_ext.gof.results import CriticResult, upper_tail
+from stein_ext.learned.columns import OnColumns
 from stein_ext.learned.operators import Field, Trace, check_critic_options, operator_and_field
 from stein_ext.learned.training import t_statistic
-from stein_ext.types import Points, Score
+from stein_ext.types import Sample, Score
 
 FEWEST_FOR_T = 10  # below this, t is too far from normal
 
 
 @carries_warnings
 def stein_identity_test(
-    x: Points,
-    score: Score,
-    critic: Field,
+    x: Sample,
+    score: Score | None = None,
+    critic: Field | None = None,
     *,
     trace: Trace = "exact",
     alpha: float = 0.05,
@@ -31,12 +40,16 @@ def stein_identity_test(
     >>> stein_identity_test(x, lambda x: 1 - x, torch.cos).reject
     True
     """
-    check_critic_options(critic, trace, generator)
-    given = take_input(x, score, alpha=alpha, backend=backend, generator=generator, least=FEWEST_FOR_T)
-    t = t_of(given.x, given.scores, critic, trace, generator)
+    critic = check_critic_options(critic, trace, generator)
+    alpha, draws = as_level(alpha), draws_to_test(x, score, Run.of(backend), generator, least=FEWEST_FOR_T)
+    warn_of_rows(draws)
+    kept = moving_columns(draws)
+    field: Any = critic if kept is None else OnColumns(critic, draws.rows[0], kept)
+    moving = draws if kept is None else draws._columns(kept)
+    t = t_of(moving.rows, moving.scores, field, trace, generator)
     pvalue = 2 * upper_tail(abs(t))
     return CriticResult(
-        method="Stein identity test", statistic=t, pvalue=pvalue, alpha=given.alpha, n=given.n, critic=critic
+        method="Stein identity test", statistic=t, pvalue=pvalue, alpha=alpha, n=len(draws.rows), critic=critic
     )
 
 

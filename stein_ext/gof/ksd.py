@@ -7,22 +7,26 @@ import torch
 from stein_ext._pairs import Pairs
 from stein_ext._util import random as _random
 from stein_ext._util.run import BackendName, Run
-from stein_ext.gof._preamble import carries_warnings, take_input
+from stein_ext.gof._preamble import (
+    carries_warnings,
+    draws_to_test,
+    kernel_to_test,
+)
 from stein_ext.gof._resampling.bootstrap import Bootstrap, BootstrapName
 from stein_ext.gof._resampling.draws import USUAL_DRAWS
 from stein_ext.gof.results import ResampledResult
 from stein_ext.kernels import Kernel
-from stein_ext.types import Chains, Score
+from stein_ext.types import Sample, Score
 
 
 @carries_warnings
 def ksd_test(
-    x: Chains,
-    score: Score,
+    x: Sample,
+    score: Score | None = None,
     kernel: Kernel | None = None,
     *,
     n_resamples: int = USUAL_DRAWS,
-    bootstrap: BootstrapName = "rademacher",
+    bootstrap: BootstrapName = "auto",
     flip_probability: float | None = None,
     alpha: float = 0.05,
     generator: torch.Generator | None = None,
@@ -45,13 +49,11 @@ def ksd_test(
     True
     """
     test = Bootstrap(bootstrap, n_resamples, alpha, flip_probability)
-    given = take_input(
-        x, score, alpha=alpha, backend=backend, generator=generator, progress=progress, chains=bootstrap == "markov"
-    )
-    n, device = given.n, given.x.device
-    test.adapt_to(given.x.T, given.lengths)
+    draws = draws_to_test(x, score, Run.of(backend, progress), generator)
+    test.prepare(draws)
+    n, device = len(draws.rows), draws.rows.device
     test.check_fits(n, device)
-    kernel = given.kernel(kernel)
-    pairs = Pairs(given.x, given.scores, kernel, Run(backend, progress))
-    multipliers = test.multipliers(_random.draw_seed(generator), range(n), given.lengths, device)
+    kernel = kernel_to_test(kernel, draws, backend)
+    pairs = Pairs(draws.rows, draws.scores, kernel, Run(backend, progress))
+    multipliers = test.multipliers(_random.draw_seed(generator), range(n), draws.lengths, device)
     return test.result(partial(pairs.forms, multipliers), pairs.total, n, kernel)

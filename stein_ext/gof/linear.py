@@ -1,17 +1,29 @@
 """The KSD test on disjoint pairs."""
 
 from stein_ext._pairs import Pairs
+from stein_ext._util.inputs import as_level
 from stein_ext._util.run import BackendName, Run
-from stein_ext.gof._preamble import carries_warnings, take_input, warn_if_native
+from stein_ext.gof._preamble import (
+    carries_warnings,
+    draws_to_test,
+    kernel_to_test,
+    warn_if_native,
+    warn_of_rows,
+)
 from stein_ext.gof._resampling.draws import warn_if_powerless
 from stein_ext.gof.results import SteinTestResult, upper_tail
 from stein_ext.kernels import Kernel
-from stein_ext.types import Points, Score
+from stein_ext.types import Sample, Score
 
 
 @carries_warnings
 def linear_ksd_test(
-    x: Points, score: Score, kernel: Kernel | None = None, *, alpha: float = 0.05, backend: BackendName = "auto"
+    x: Sample,
+    score: Score | None = None,
+    kernel: Kernel | None = None,
+    *,
+    alpha: float = 0.05,
+    backend: BackendName = "auto",
 ) -> SteinTestResult:
     """The linear-time test of Liu, Lee and Jordan (2016), which pairs row i with row n // 2 + i.
 
@@ -22,15 +34,16 @@ def linear_ksd_test(
     >>> linear_ksd_test(x, lambda x: 1 - x).reject
     True
     """
-    given = take_input(x, score, alpha=alpha, backend=backend)
+    alpha, draws = as_level(alpha), draws_to_test(x, score, Run.of(backend))
+    warn_of_rows(draws)
     warn_if_native(backend, "linear_ksd_test")
-    warn_if_powerless(upper_tail((given.n // 2) ** 0.5), given.alpha, given.n)
-    x, scores, kernel, m = given.x, given.scores, given.kernel(kernel), given.n // 2
+    warn_if_powerless(upper_tail((len(draws.rows) // 2) ** 0.5), alpha, len(draws.rows))
+    x, scores, kernel, m = draws.rows, draws.scores, kernel_to_test(kernel, draws, backend), len(draws.rows) // 2
     values = Pairs(x[:m], scores[:m], kernel, Run(backend)).paired((x[m : 2 * m], scores[m : 2 * m]))
     statistic, largest = values.mean().item(), values.abs().max()
     if largest == 0:
         raise ValueError("u is zero on every pair, so the test is undefined: widen the bandwidth")
     pvalue = upper_tail(float(values.div_(largest).sum() / values.norm()))
     return SteinTestResult(
-        method="Linear-time KSD test", statistic=statistic, pvalue=pvalue, alpha=given.alpha, n=given.n, kernel=kernel
+        method="Linear-time KSD test", statistic=statistic, pvalue=pvalue, alpha=alpha, n=len(draws.rows), kernel=kernel
     )

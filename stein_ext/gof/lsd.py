@@ -10,19 +10,25 @@ import torch
 from torch import nn
 
 from stein_ext._util import random as _random
-from stein_ext._util.inputs import as_count, as_number, as_positive, check_choice
+from stein_ext._util.inputs import as_count, as_level, as_number, as_positive, check_choice
 from stein_ext._util.memory import check_fits
 from stein_ext._util.progress import Progress
-from stein_ext._util.run import BackendName
-from stein_ext.gof._preamble import carries_warnings, take_input
+from stein_ext._util.run import BackendName, Run
+from stein_ext.gof._preamble import (
+    carries_warnings,
+    draws_to_test,
+    moving_columns,
+    warn_of_rows,
+)
 from stein_ext.gof.identity import FEWEST_FOR_T, t_of
 from stein_ext.gof.results import CriticResult, upper_tail
 from stein_ext.learned import AffineCritic, MLPCritic
 from stein_ext.learned._own_randomness import WithOwnRandomness
+from stein_ext.learned.columns import AmongColumns, OnColumns
 from stein_ext.learned.critics import Critic, Units
 from stein_ext.learned.operators import Trace
 from stein_ext.learned.training import Objective, Recipe, TrainingCurves, train
-from stein_ext.types import Points, Score
+from stein_ext.types import Sample, Score
 
 # The usual 80/10/10 leaves too few test points: t grows with their square root.
 SPLIT = (0.6, 0.1, 0.3)
@@ -31,8 +37,8 @@ AFFINE_SPLIT = (0.5, 0.0, 0.5)
 
 @carries_warnings
 def lsd_test(
-    x: Points,
-    score: Score,
+    x: Sample,
+    score: Score | None = None,
     *,
     critic: Literal["mlp", "affine"] | nn.Module = "mlp",
     penalty: float = 0.1,
@@ -72,13 +78,15 @@ def lsd_test(
     penalty = as_positive(penalty, "penalty")
     steps, batch_size = as_count(steps, "steps"), as_count(batch_size, "batch_size", 2)
     recipe = Recipe(steps, batch_size, as_positive(learning_rate, "learning_rate"), objective, trace)
-    given = take_input(x, score, alpha=alpha, backend=backend, generator=generator, progress=progress, least=1)
-    x, affine = given.x, critic == "affine"
+    alpha, whole = as_level(alpha), draws_to_test(x, score, Run.of(backend, progress), generator, least=1)
+    warn_of_rows(whole)
+    draws = whole if (kept := moving_columns(whole)) is None else whole._columns(kept)
+    x, affine = draws.rows, critic == "affine"
     sizes = split_sizes(len(x), (AFFINE_SPLIT if affine else SPLIT) if split is None else split)
 
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast(x.device.type, enabled=False):
         order = _random.permutation(len(x), x, generator)
-        training, validation, test = zip(given.x[order].split(sizes), given.scores[order].split(sizes), strict=True)
+        training, validation, test = zip(draws.rows[order].split(sizes), draws.scores[order].split(sizes), strict=True)
         curves: TrainingCurves | None = None
         trained: nn.Module
         working: nn.Module
@@ -89,19 +97,22 @@ def lsd_test(
             if isinstance(critic, nn.Module):
                 trained = copy.deepcopy(critic).to(x)
                 seed = _random.draw_seed(generator)
-                working = trained if isinstance(trained, Critic) else WithOwnRandomness(trained, seed, x.device)
+                working = trained if kept is None else OnColumns(trained, whole.rows[0], kept)
+                working = working if isinstance(working, Critic) else WithOwnRandomness(working, seed, x.device)
             else:
                 _check_training_fits(x, hidden, max(sizes))
                 trained = working = MLPCritic(x.shape[1], hidden, generator=generator).adopt(units)
             with Progress("training the critic", progress, steps) as bar:
                 curves = train(working, training, validation, units, penalty, recipe, generator, bar)
         t = t_of(*test, working.eval(), trace, generator)
+    if kept is not None and isinstance(critic, str):
+        trained = AmongColumns(trained, kept)
     name = critic if isinstance(critic, str) else type(critic).__name__
     return CriticResult(
         method=f"LSD test ({name} critic)",
         statistic=t,
         pvalue=upper_tail(t),
-        alpha=given.alpha,
+        alpha=alpha,
         n=len(x),
         critic=trained,
         curves=curves,

@@ -9,18 +9,19 @@ from torch import Tensor
 
 from stein_ext._util import random as _random
 from stein_ext._util.checks import check_finite
-from stein_ext._util.inputs import as_level, check_generator, points_like
-from stein_ext._util.labels import check_columns
+from stein_ext._util.inputs import as_level, check_generator
 from stein_ext._util.memory import check_fits
 from stein_ext._util.ranges import cut
+from stein_ext.draws import Draws
 from stein_ext.gof._modes import MOST_MODES, Density, Mode, find_modes, mode_at, spread_of
-from stein_ext.gof._preamble import carries_warnings, check_size, warn_of_rows
+from stein_ext.gof._preamble import carries_warnings, check_testable, warn_of_rows
 from stein_ext.gof._resampling.autocorrelation import time_of_mean
 from stein_ext.gof._resampling.draws import USUAL_DRAWS, draws_for
 from stein_ext.gof.results import ModeWeightResult
-from stein_ext.models.samples import chain_rows, is_list_of_chains
-from stein_ext.models.scores import check_distribution
-from stein_ext.types import Chains, LogDensity
+from stein_ext.intake import as_draws, other_points
+from stein_ext.models.log_densities import LogDensityScore
+from stein_ext.models.scores import is_distribution
+from stein_ext.types import LogDensity, Sample
 
 _FEWEST_POINTS, _SEARCH_SHARE, _MOST_SEARCH_ROWS = 20, 0.15, 2000
 _MOST_GROUPS, _ROWS_AT_ONCE = 128, 2**14
@@ -32,8 +33,8 @@ class OneModeError(ValueError):
 
 @carries_warnings
 def mode_weight_test(
-    x: Chains,
-    log_prob: LogDensity,
+    x: Sample,
+    log_prob: LogDensity | None = None,
     *,
     modes: Any = None,
     n_resamples: int = USUAL_DRAWS,
@@ -55,24 +56,27 @@ def mode_weight_test(
     (True, tensor([0.5000, 0.5000]))
     """
     check_generator(generator)
-    draws, alpha, (given, lengths) = draws_for(n_resamples, alpha), as_level(alpha), chain_rows(x)
-    are_chains, points = is_list_of_chains(x) or getattr(x, "ndim", 0) == 3, given.detach().double()
-    check_finite(points[None], "x")
-    check_size(len(points), _FEWEST_POINTS)
-    if isinstance(log_prob, torch.distributions.Distribution):
-        check_distribution(log_prob, points, "log_prob")
-    density = Density(log_prob, x)
+    resamples, alpha = draws_for(n_resamples, alpha), as_level(alpha)
+    draws = as_draws(x, log_prob if is_distribution(log_prob) else None, needs_scores=False)
+    given, lengths, are_chains = draws.rows, list(draws.lengths), draws._has_chain_axis
+    draws._check_finite(points := given.detach().double(), "x")
+    check_testable(draws, x, _FEWEST_POINTS)
+    if (log_prob := known_log_prob(draws) if log_prob is None else log_prob) is None:
+        raise TypeError("mode_weight_test needs log_prob, or Draws that hold it")
+    if is_distribution(log_prob):
+        draws._scorer("auto", "log_prob").check_model(points)
+    density = Density(draws._function(log_prob, "log_prob"))
     with torch.no_grad(), torch.autocast(points.device.type, enabled=False):
         heights = torch.cat([density.raw(part) for part in points.split(_ROWS_AT_ONCE)])
         check_finite(heights[None], "log_prob")
-        warn_of_rows(points, points, lengths if are_chains else None)
+        warn_of_rows(draws._with(rows=points, _scores=points), as_chains=are_chains)
         is_tested = torch.ones_like(heights, dtype=torch.bool)
         if modes is None:
             is_tested[_search_rows(points, lengths, are_chains, generator)] = False
             found = find_modes(density, points[~is_tested], generator)
         else:
-            check_columns(modes, x, "modes")
-            found = _given_modes(density, points_like(points, modes, "modes").detach(), spread_of(points))
+            centres = other_points(draws._with(rows=points), x, modes, "modes").detach()
+            found = _given_modes(density, centres, spread_of(points))
         if len(found) < 2:
             cause = (
                 "modes has only one"
@@ -89,7 +93,7 @@ def mode_weight_test(
     is_tested = is_tested.cpu()
     tested_lengths = [int(chain.sum()) for chain in is_tested.split(lengths) if chain.any()] if are_chains else None
     verdict = _verdict(
-        labels[is_tested].numpy(), logits[is_tested].softmax(1).numpy(), tested_lengths, draws, generator
+        labels[is_tested].numpy(), logits[is_tested].softmax(1).numpy(), tested_lengths, resamples, generator
     )
     counts = torch.bincount(labels, minlength=len(found)).double()
     shares = _model_shares(logits, counts)
@@ -103,6 +107,12 @@ def mode_weight_test(
         model_shares=shares[order].to(given),
         **verdict,
     )
+
+
+def known_log_prob(draws: Draws) -> Any:
+    if draws.log_prob is None and isinstance(draws.model, LogDensityScore):
+        return draws.model.fn
+    return draws.model if draws.log_prob is None and hasattr(draws.model, "log_prob") else draws.log_prob
 
 
 def _search_rows(x: Tensor, lengths: list[int], are_chains: bool, generator: torch.Generator | None) -> Tensor:

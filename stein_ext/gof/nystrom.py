@@ -17,14 +17,18 @@ from stein_ext._util.packing import unpack
 from stein_ext._util.progress import Progress
 from stein_ext._util.ranges import cut, slices
 from stein_ext._util.run import BackendName, Run
-from stein_ext.gof._preamble import carries_warnings, take_input
+from stein_ext.gof._preamble import (
+    carries_warnings,
+    draws_to_test,
+    kernel_to_test,
+)
 from stein_ext.gof._resampling.autocorrelation import MarkovPlan
 from stein_ext.gof._resampling.bootstrap import Bootstrap
 from stein_ext.gof._resampling.draws import AtLeast
 from stein_ext.gof._streaming import rows_at_once
 from stein_ext.gof.results import ResampledResult
 from stein_ext.kernels import Kernel
-from stein_ext.types import Chains, Score
+from stein_ext.types import Sample, Score
 
 _MOST_STRETCHES = 8
 _USUAL_DRAWS = AtLeast(500)
@@ -32,13 +36,13 @@ _USUAL_DRAWS = AtLeast(500)
 
 @carries_warnings
 def nystrom_ksd_test(
-    x: Chains,
-    score: Score,
+    x: Sample,
+    score: Score | None = None,
     kernel: Kernel | None = None,
     *,
     landmarks: Any = None,
     n_resamples: int = _USUAL_DRAWS,
-    bootstrap: Literal["rademacher", "markov"] = "rademacher",
+    bootstrap: Literal["auto", "rademacher", "markov"] = "auto",
     flip_probability: float | None = None,
     alpha: float = 0.05,
     generator: torch.Generator | None = None,
@@ -56,23 +60,23 @@ def nystrom_ksd_test(
     True
     """
     test = Bootstrap.of_signs(bootstrap, n_resamples, alpha, flip_probability)
-    given = take_input(
-        x, score, alpha=alpha, backend=backend, generator=generator, progress=progress, chains=bootstrap == "markov"
-    )
-    x, scores, n, kernel = given.x, given.scores, given.n, given.kernel(kernel)
-    test.adapt_to(given.x.T, given.lengths)
-    draws = test.draws
+    draws = draws_to_test(x, score, Run.of(backend, progress), generator)
+    test.prepare(draws)
+    x, scores, n, kernel = draws.rows, draws.scores, len(draws.rows), kernel_to_test(kernel, draws, backend)
+    resamples = test.draws
     chosen = _landmark_rows(landmarks, x, generator)
-    m, step = len(chosen), rows_at_once(x, 12 * draws)
-    check_fits(8 * (4 * m * m + 2 * draws * (m + min(n, step))), x.device, f"{m:,} landmarks with {draws:,} resamples")
+    m, step = len(chosen), rows_at_once(x, 12 * resamples)
+    check_fits(
+        8 * (4 * m * m + 2 * resamples * (m + min(n, step))), x.device, f"{m:,} landmarks with {resamples:,} resamples"
+    )
     z, z_scores = x[chosen], scores[chosen]
-    seed, sums = _random.draw_seed(generator), x.new_zeros(m, 1 + draws, dtype=torch.float64)
+    seed, sums = _random.draw_seed(generator), x.new_zeros(m, 1 + resamples, dtype=torch.float64)
     with torch.no_grad(), Progress("Nyström test", progress, n) as bar:
         whitener = projection(Pairs(z, z_scores, kernel, Run(backend), wide=True).gram(), x.dtype)
         pairs = Pairs(z, z_scores, kernel, Run(backend))
-        same_signs = torch.ones(1 + draws, dtype=torch.bool, device=x.device)
+        same_signs = torch.ones(1 + resamples, dtype=torch.bool, device=x.device)
         for rows in cut(n, step):
-            signs = unpack(test.multipliers(seed, rows, given.lengths, x.device), len(rows), x.dtype)
+            signs = unpack(test.multipliers(seed, rows, draws.lengths, x.device), len(rows), x.dtype)
             part = slice(rows.start, rows.stop)
             sums += pairs.matvec(signs, (x[part], scores[part]))
             same_signs &= signs.amin(0) > 0
@@ -85,7 +89,7 @@ def nystrom_ksd_test(
     values[same_signs] = values[0].item()  # a matrix product's rounding could break their tie
     method = f"Nyström KSD test ({m:,} landmarks)"
     return ResampledResult.of(
-        values[0], values[1:], method=method, alpha=given.alpha, n=n, kernel=kernel, **test.details
+        values[0], values[1:], method=method, alpha=test.alpha, n=n, kernel=kernel, **test.details
     )
 
 

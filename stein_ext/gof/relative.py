@@ -1,20 +1,26 @@
 """Which of two models fits better."""
 
-from stein_ext._util.run import BackendName
+from stein_ext._util.inputs import as_level
+from stein_ext._util.run import BackendName, Run
 from stein_ext.discrepancies.exact import jackknife_error, mean_with_the_others
-from stein_ext.gof._preamble import carries_warnings, take_input
+from stein_ext.gof._preamble import (
+    carries_warnings,
+    draws_to_test,
+    kernel_to_test,
+    warn_of_rows,
+)
 from stein_ext.gof.identity import FEWEST_FOR_T
 from stein_ext.gof.results import RelativeResult, upper_tail
+from stein_ext.intake import checked
 from stein_ext.kernels import Kernel
-from stein_ext.models import take_chains
-from stein_ext.types import Points, Score
+from stein_ext.types import Sample, Score
 
 
 @carries_warnings
 def relative_ksd_test(
-    x: Points,
-    score_p: Score,
-    score_q: Score,
+    x: Sample,
+    score_p: Score | None = None,
+    score_q: Score | None = None,
     kernel: Kernel | None = None,
     *,
     alpha: float = 0.05,
@@ -32,17 +38,21 @@ def relative_ksd_test(
     >>> relative_ksd_test(x, lambda x: 1 - x, lambda x: 0.2 - x).reject
     True
     """
-    given = take_input(x, score_p, alpha=alpha, backend=backend, progress=progress, least=FEWEST_FOR_T, name="score_p")
-    others = take_chains(x, score_q, backend, finite=True, name="score_q").scores
-    kernel = given._replace(scores=(given.scores + others) / 2).kernel(kernel)
-    first, second = (mean_with_the_others(given.x, s, kernel, backend, progress) for s in (given.scores, others))
+    if score_q is None:
+        raise TypeError("relative_ksd_test needs score_q, the other model: after Draws, pass it by name")
+    alpha, run = as_level(alpha), Run.of(backend, progress)
+    draws = draws_to_test(x, score_p, run, least=FEWEST_FOR_T, name="score_p")
+    others = checked(x, score_q, run, "score_q").scores
+    warn_of_rows(draws)
+    kernel = kernel_to_test(kernel, draws._with(_scores=(draws.scores + others) / 2), backend)
+    first, second = (mean_with_the_others(draws.rows, s, kernel, backend, progress) for s in (draws.scores, others))
     statistic, error = (first - second).mean().item(), jackknife_error(first - second).item()
     return RelativeResult(
         method="Relative KSD test",
         statistic=statistic,
         pvalue=upper_tail(statistic / error) if error > 0 else 1.0,
-        alpha=given.alpha,
-        n=given.n,
+        alpha=alpha,
+        n=len(draws.rows),
         kernel=kernel,
         standard_error=error,
     )

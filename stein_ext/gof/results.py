@@ -67,13 +67,13 @@ class ResampledResult(SteinTestResult):
 
     kernel: Kernel = field()
     null_distribution: Tensor = field(repr=False)
+    bootstrap: str | None = None  # the one that was used
     flip_probability: float | None = None  # of the Markov bootstrap
     autocorrelation_time: float | None = None
 
     def details(self) -> dict[str, Any]:
-        if self.flip_probability is None:
-            return {}
-        return {"flip_probability": self.flip_probability, "autocorrelation_time": self.autocorrelation_time}
+        names = "bootstrap", "flip_probability", "autocorrelation_time"
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
     def _own_rows(self) -> dict[str, object]:
         if (flips := self.flip_probability) is None:

@@ -6,16 +6,17 @@ from torch import Tensor
 
 from stein_ext import _ops
 from stein_ext._util.checks import check_bandwidth
-from stein_ext._util.inputs import as_batch, as_count, as_number, as_points, as_real_tensor
+from stein_ext._util.inputs import as_batch, as_count, as_number, as_real_tensor
 from stein_ext._util.run import BackendName, Run
 from stein_ext._util.spacing import MEDIAN_POINTS
-from stein_ext.types import Points
+from stein_ext.intake import points_of
+from stein_ext.types import Sample
 
 Bandwidth = float | Tensor | Literal["median"]
 
 
 def median_bandwidth(
-    x: Points, *, max_points: int = MEDIAN_POINTS, preconditioner: Any = None, backend: BackendName = "auto"
+    x: Sample, *, max_points: int = MEDIAN_POINTS, preconditioner: Any = None, backend: BackendName = "auto"
 ) -> Tensor:
     """The median distance between the rows of `x`, per problem of a batch.
 
@@ -28,7 +29,7 @@ def median_bandwidth(
     tensor(2., dtype=torch.float64)
     """
     Run.of(backend)
-    x = as_points(x, batched=True).detach()
+    x = points_of(x)
     metric = None if preconditioner is None else as_real_tensor(preconditioner, "preconditioner").detach()
     median = _ops.median_bandwidth(as_batch(x), metric, as_count(max_points, "max_points", 2), backend)
     return median.view(x.shape[:-2])

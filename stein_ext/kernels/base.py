@@ -11,11 +11,12 @@ from torch import Tensor
 
 from stein_ext import _ops
 from stein_ext._util.checks import is_concrete
-from stein_ext._util.inputs import as_batch, as_points, as_positive, as_real_tensor
+from stein_ext._util.inputs import as_batch, as_positive, as_real_tensor
 from stein_ext._util.run import BackendName, Run
 from stein_ext._util.warn import warn
+from stein_ext.intake import points_of
 from stein_ext.kernels.bandwidth import Bandwidth, as_bandwidth, bandwidths_for
-from stein_ext.types import Points
+from stein_ext.types import Sample
 
 _Self = TypeVar("_Self", bound="Kernel")
 _FORMULAS = ("__call__", "forward", "evaluate", "eval", "k", "kernel", "phi", "profile", "_profile")
@@ -82,11 +83,11 @@ class Kernel:
         """The same kernel at another bandwidth. Each term of a sum gets it."""
         return self._mapped(lambda leaf: leaf._with(bandwidth=as_bandwidth(bandwidth)))
 
-    def resolved(self, x: Points, *, backend: BackendName = "auto") -> "Kernel":
+    def resolved(self, x: Sample, *, backend: BackendName = "auto") -> "Kernel":
         """The same kernel, with whatever it takes from a sample, such as `"median"`, replaced by its value on `x`."""
         if not self._is_open():
             return self
-        x = as_points(x, batched=True).detach()
+        x = points_of(x)
         return self._resolved(Reference(x, x.dtype, Run.of(backend)))
 
     def __add__(self, other: Any) -> "Kernel":

@@ -9,10 +9,12 @@ import math
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from stein_ext import _ops
 from stein_ext._util.checks import check_finite
+from stein_ext._util.fixed import fixed_columns, left_out
 from stein_ext._util.run import BackendName, Run
 from stein_ext._util.spacing import reference_rows
 from stein_ext._util.warn import warn
@@ -37,7 +39,7 @@ def imbalance(scores: Tensor, backend: BackendName) -> float:
         return 1.0
     diagonal = d > _MOST_CORRELATED_COLUMNS or not _ops.has_correlations(*rows.shape)
     largest = rows.abs().max().double().clamp(min=1e-300)
-    covariance, effective_rows = _ops.estimate(rows / largest, diagonal, backend)
+    covariance, effective_rows = _ops.estimate(rows.double() / largest, diagonal, backend)
     values = covariance if diagonal else np.diagonal(covariance)
     varies, noise = values > 0, math.exp((math.sqrt(2 * math.log(d)) + 1.5) * math.sqrt(2 / effective_rows))
     values = values[varies]
@@ -66,8 +68,35 @@ def _whitened_default(reference: Reference, scores: Tensor) -> Kernel:
     )
 
 
-def choose_kernel(kernel: Any, reference: Reference, scores: Tensor) -> Kernel:
-    """The kernel as named, or else IMQ, whitened if need be. Its bandwidths are left open. The input is finite."""
+def _without(kernel: Kernel, columns: list[int], x: Tensor) -> Kernel:
+    """A kernel that does not see these columns."""
+    if isinstance(kernel, Whitened):
+        return kernel._with(constant_columns=tuple(columns))
+    if _is_whitened(kernel):  # a sum or a multiple of such, which find the columns themselves
+        return kernel
+    kept = sorted(set(range(x.shape[1])) - set(columns))
+
+    def narrower(leaf: Kernel) -> Kernel:
+        if (metric := leaf.preconditioner) is None or len(metric) != x.shape[1]:
+            return leaf
+        return leaf._with(preconditioner=metric[kept] if metric.ndim == 1 else metric[kept][:, kept])
+
+    units = x.new_ones(x.shape[1], dtype=torch.float64)
+    return Whitened(kernel._mapped(narrower), covariance=units)._with(constant_columns=tuple(columns))
+
+
+def choose_kernel(kernel: Any, reference: Reference, scores: Tensor, *, is_for_a_test: bool = False) -> Kernel:
+    """The kernel as named, or else IMQ, whitened if need be. Its bandwidths are left open. The input is finite.
+
+    Stein's identity fails in a fixed column, so a test leaves that out.
+    """
+    chosen = _scaled(kernel, reference, scores)
+    if is_for_a_test and (columns := fixed_columns(reference.x, scores)):
+        return _without(chosen, columns, reference.x)
+    return chosen
+
+
+def _scaled(kernel: Any, reference: Reference, scores: Tensor) -> Kernel:
     chosen = as_kernel(kernel)
     if _is_whitened(chosen):
         return chosen
@@ -78,7 +107,7 @@ def choose_kernel(kernel: Any, reference: Reference, scores: Tensor) -> Kernel:
         return _whitened_default(reference, scores)
     warn(
         f"the sample is badly scaled: its scores spread at least {math.sqrt(factor):.2g} times less in one direction "
-        "than on average, and this kernel may miss a fault there. Wrap the kernel in Whitened(...).",
+        "than on average, and this kernel may miss a fault there. Whiten it, with Whitened(...) or --whiten.",
         ScalingWarning,
     )
     return chosen
@@ -88,12 +117,7 @@ def resolve_kernel(kernel: Kernel, reference: Reference) -> Kernel:
     """Resolves a chosen kernel, and says what it leaves out."""
     kernel = kernel._resolved(reference)
     if columns := sorted({k for each in kernel._tree() if isinstance(each, Whitened) for k in each.constant_columns}):
-        shown = ", ".join(map(str, columns[:10])) + (", ..." if len(columns) > 10 else "")
-        warn(
-            f"x is constant in {'column' if len(columns) == 1 else 'columns'} {shown}, which the whitened kernel "
-            "leaves out. That suits a fixed parameter; if it should vary, the sampler is stuck.",
-            ScalingWarning,
-        )
+        warn(left_out(list(map(str, columns))), ScalingWarning)
     return kernel
 
 

@@ -69,6 +69,10 @@ class IMQ(BuiltIn):
         self, bandwidth: Bandwidth = "median", *, c: float = 1.0, beta: float = -0.5, preconditioner: Any = None
     ) -> None:
         super().__init__(bandwidth, preconditioner=preconditioner)
+        if any(getattr(each, "requires_grad", False) for each in (c, beta)):
+            raise TypeError(
+                "IMQ's c and beta get no gradient: to learn them, pass Radial(lambda r: (c**2 + r) ** beta)"
+            )
         self._set(c=as_number(c, "c"), beta=as_number(beta, "beta"))
         check_imq(self.c, self.beta)
 

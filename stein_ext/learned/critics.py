@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from stein_ext._util.inputs import as_count, check_generator
 from stein_ext._util.memory import check_fits
 from stein_ext._util.random import normal
+from stein_ext._util.run import Run
 from stein_ext._util.spacing import lower_median
-from stein_ext.models import take_sample
-from stein_ext.types import Points
+from stein_ext.intake import batch_of, is_batch, refuse_weights, scored
+from stein_ext.types import Sample, Score
 
 # Coordinates whose scales are within this factor of the typical one count alike.
 _COMPARABLE = 3.0
@@ -136,12 +137,16 @@ class AffineCritic(Critic):
             self.register_buffer(name, value)
 
     @classmethod
-    def fit(cls, x: Points, scores: Points, *, ridge: float = 3.0) -> "AffineCritic":
+    def fit(cls, x: Sample, scores: Score | None = None, *, ridge: float = 3.0) -> "AffineCritic":
         """The ridge estimate of s_model - s_data, from `(..., n, d)` points and the model's scores.
 
         A = (C + ρI)⁻¹(mean[(x - x̄)sᵀ] + I), with C the covariance and ρ = ridge · tr(C) / d.
         """
-        x, scores = take_sample(x, scores, "auto", batched=True)
+        if is_batch(x, scores):
+            x, scores = batch_of(x, scores, Run())
+        else:
+            refuse_weights(draws := scored(x, scores, Run()), "AffineCritic.fit")
+            x, scores = draws.rows, draws.scores
         size = 5 * 8 * x.shape[:-2].numel() * x.shape[-1] ** 2
         check_fits(size, x.device, f"an affine critic in {x.shape[-1]:,} dimensions", "; use an MLP critic")
         units = Units.of(x, scores)

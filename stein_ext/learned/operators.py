@@ -10,18 +10,19 @@ from stein_ext._util import random as _random
 from stein_ext._util.autograd import with_autograd
 from stein_ext._util.inputs import as_number, check_choice, check_generator
 from stein_ext._util.run import BackendName, Run
+from stein_ext.draws import Draws
+from stein_ext.intake import relative_weights, scored
 from stein_ext.learned.critics import Critic
-from stein_ext.models import take_sample
-from stein_ext.types import Points, Score
+from stein_ext.types import Sample, Score
 
 Trace = Literal["exact", "hutchinson"]
 Field = Callable[[Tensor], Tensor]
 
 
 def stein_operator(
-    x: Points,
-    score: Score,
-    critic: Field,
+    x: Sample,
+    score: Score | None = None,
+    critic: Field | None = None,
     *,
     trace: Trace = "exact",
     generator: torch.Generator | None = None,
@@ -36,13 +37,13 @@ def stein_operator(
     >>> stein_operator([[1.0, 2.0]], torch.neg, lambda x: x)
     tensor([-3.], dtype=torch.float64)
     """
-    return _evaluate(x, score, critic, trace, generator, backend)[0]
+    return _evaluate(x, score, critic, trace, generator, backend)[1]
 
 
 def lsd(
-    x: Points,
-    score: Score,
-    critic: Field,
+    x: Sample,
+    score: Score | None = None,
+    critic: Field | None = None,
     *,
     penalty: float = 0.0,
     trace: Trace = "exact",
@@ -60,23 +61,25 @@ def lsd(
     """
     if (penalty := as_number(penalty, "penalty")) < 0:
         raise ValueError(f"penalty must not be negative, but is {penalty}")
-    values, field = _evaluate(x, score, critic, trace, generator, backend)
-    return values.mean() - penalty * field.square().sum(-1).mean() if penalty else values.mean()
+    draws, values, field = _evaluate(x, score, critic, trace, generator, backend)
+    values = values - penalty * field.square().sum(-1) if penalty else values
+    return (values if (weights := relative_weights(draws)) is None else values * weights.to(values.dtype)).mean()
 
 
 def _evaluate(
-    x: Any, score: Any, critic: Field, trace: Trace, generator: torch.Generator | None, backend: BackendName
-) -> tuple[Tensor, Tensor]:
-    Run.of(backend)
+    x: Any, score: Any, critic: Any, trace: Trace, generator: torch.Generator | None, backend: BackendName
+) -> tuple[Draws, Tensor, Tensor]:
     check_critic_options(critic, trace, generator)
-    return operator_and_field(*take_sample(x, score, backend), critic, trace, generator)
+    draws = scored(x, score, Run.of(backend))
+    return draws, *operator_and_field(draws.rows, draws.scores, critic, trace, generator)
 
 
-def check_critic_options(critic: Any, trace: Any, generator: Any) -> None:
+def check_critic_options(critic: Any, trace: Any, generator: Any) -> Field:
     check_choice(trace, "trace", ("exact", "hutchinson"))
     check_generator(generator)
     if not callable(critic):
         raise TypeError(f"critic must be a callable from (n, d) to (n, d), not {critic!r}")
+    return critic
 
 
 def operator_and_field(

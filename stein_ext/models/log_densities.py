@@ -1,14 +1,16 @@
 """Scores from log densities, by autograd."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from stein_ext._util.autograd import with_autograd
+from stein_ext._util import trees
+from stein_ext._util.autograd import leaves_of, with_autograd
 from stein_ext._util.inputs import as_real_tensor
+from stein_ext.models.chunks import in_chunks
 
 COUPLED_ROWS = (
     "the model's batch normalisation uses each batch's own statistics, so a row's value depends on the other rows and "
@@ -29,7 +31,7 @@ def score_from_log_prob(fn: Callable[[Any], Tensor]) -> Callable[[Any], Any]:
     """Make a score function from an unnormalised log density, by autograd. It pickles if `fn` does.
 
     `fn` maps `(n, d)` points to `(n,)` log densities, or to `(n, d)` for independent coordinates.
-    Negate an energy. It may also map `(n, ...)` images to `(n,)`, and for `svgd` a dict of such tensors.
+    Negate an energy. It may also map `(n, ...)` images to `(n,)`, or a dict of such tensors.
 
     >>> score_from_log_prob(lambda x: -0.5 * x.square().sum(-1))(torch.tensor([[1.0, -2.0]]))
     tensor([[-1.,  2.]])
@@ -44,23 +46,31 @@ class LogDensityScore:
         self.fn = log_prob
 
     def __call__(self, x: Any) -> Any:
+        if not trees.is_tree(x) and (x := as_real_tensor(x, "x")).ndim == 2 and x.numel():
+            return in_chunks(self.at_once, x)
+        return self.at_once(x)
+
+    def at_once(self, x: Any) -> Any:
         if not torch.compiler.is_compiling() and couples_rows(self.fn):
             raise ValueError(COUPLED_ROWS)
-        if not isinstance(x, Mapping):
-            return gradients(lambda points: self._total(points.clone(), points), as_real_tensor(x, "x"))[0]
-        names, parts = list(x), [as_real_tensor(value, f"x[{name!r}]") for name, value in x.items()]
+        if isinstance(x, Tensor):
+            return gradients(lambda points: self._total(points.clone(), points), x)[0]
+        skeleton, leaves = trees.taken_apart(x)
+
+        def nested(values: Sequence[Tensor]) -> Any:
+            return trees.filled(skeleton, dict(zip(leaves, values, strict=True)))
 
         def total(*values: Tensor) -> Tensor:
-            return self._total(dict(zip(names, values, strict=True)), values[0].reshape(len(values[0]), -1))
+            return self._total(nested(values), values[0].reshape(len(values[0]), -1))
 
-        return dict(zip(names, gradients(total, *parts), strict=True))
+        return nested(gradients(total, *(as_real_tensor(leaf, f"x[{name!r}]") for name, leaf in leaves.items())))
 
     def _total(self, given: Any, x: Tensor) -> Tensor:
         log_prob = self.fn(given)
         if not isinstance(log_prob, Tensor) or not log_prob.requires_grad:
             raise ValueError("the log density must be a tensor computed from x by differentiable torch operations")
         shapes = [x.shape[:1], (x.shape[0], 1)] if x.ndim > 1 else []
-        if not isinstance(given, dict):
+        if isinstance(given, Tensor):
             shapes += [x.shape[:-1], (*x.shape[:-1], 1), x.shape, (x.shape[0], *[1] * (x.ndim - 1))]
         # A single number might be a mean over the points, whose gradient is not the score.
         if log_prob.shape not in shapes or log_prob.ndim == 0:
@@ -92,20 +102,8 @@ def _by_plain_autograd(total: Callable[..., Tensor], points: Sequence[Tensor]) -
         inputs = [x.clone() if x.requires_grad else x.detach().requires_grad_() for x in points]
         with _RowsApart():
             value = total(*inputs)
-        keep = may_keep and (any(x.requires_grad for x in points) or _has_other_leaves(value, inputs))
+        keep = may_keep and (any(x.requires_grad for x in points) or not set(leaves_of(value)) <= set(inputs))
         return torch.autograd.grad(value, inputs, create_graph=keep, retain_graph=True, materialize_grads=True)
-
-
-def _has_other_leaves(value: Tensor, inputs: Sequence[Tensor]) -> bool:
-    nodes: list[Any] = [value.grad_fn]
-    seen = set(nodes)
-    for node in nodes:
-        if hasattr(node, "variable") and not any(node.variable is x for x in inputs):
-            return True
-        earlier = {each for each, _ in node.next_functions if each is not None} - seen
-        seen |= earlier
-        nodes += earlier
-    return False
 
 
 class _RowsApart(TorchFunctionMode):

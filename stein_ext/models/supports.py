@@ -1,8 +1,10 @@
 """Where a torch distribution's points really lie."""
 
 import math
+import re
 from typing import Any
 
+import numpy as np
 import torch
 from torch import distributions
 from torch.distributions import Distribution, constraints
@@ -18,8 +20,10 @@ def is_whole_space(support: Any) -> bool:
     return isinstance(innermost(support), type(constraints.real))
 
 
-def support_of(model: Distribution) -> Any:
+def support_of(model: Any) -> Any:
     """None if it does not say. A transformed distribution names only its last transform's range, which may be wider."""
+    if not isinstance(model, Distribution):
+        return _as_torchs(getattr(model, "support", None))
     if isinstance(model, distributions.VonMises):
         return constraints.interval(-math.pi, math.pi)
     if isinstance(model, distributions.Independent):
@@ -32,6 +36,17 @@ def support_of(model: Distribution) -> Any:
         return model.support
     except NotImplementedError:
         return None
+
+
+def _as_torchs(support: Any) -> Any:
+    """NumPyro's constraints go by torch's names."""
+    if support is None or (support := innermost(support)).is_discrete:
+        return support
+    ends = [getattr(support, f"{end}_bound", far) for end, far in (("lower", -math.inf), ("upper", math.inf))]
+    name = re.sub("(?<=[a-z])(?=[A-Z])", "_", type(support).__name__.strip("_")).lower()
+    if name in ("real", "real_vector") or hasattr(support, "lower_bound") or hasattr(support, "upper_bound"):
+        return _between(*(torch.tensor(np.array(end, float)) for end in ends))
+    return getattr(constraints, name, constraints.dependent(is_discrete=False, event_dim=support.event_dim))
 
 
 def ends_of(support: Any) -> list[torch.Tensor] | None:

@@ -1,56 +1,54 @@
 """Particles as the user holds them, and as the rows of one matrix."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from stein_ext._util import trees
 from stein_ext._util.checks import check_finite, is_finite
-from stein_ext._util.inputs import as_companion, as_points, as_real_tensor
+from stein_ext._util.inputs import as_real_tensor
 from stein_ext._util.run import BackendName
-from stein_ext.models import is_model, scores_at
+from stein_ext.draws import Draws
+from stein_ext.draws.parsing import Reading
+from stein_ext.intake import as_draws
 
 
-def check_is_model(score: Any) -> None:
-    if not is_model(score):
+def starting_draws(x0: Any, score: Any) -> Draws:
+    """Each leaf of a dict has a row for each particle."""
+    draws = as_draws(x0, score, Reading(False if isinstance(x0, dict) else None, name="x0"))
+    if draws.model is None:
         raise TypeError("score must be a callable or a model, not an array: the particles move")
+    return draws
 
 
 class Swarm:
-    """Copies of `x0`, which is (n, d), or a dict of (n, ...) arrays."""
+    """Copies of the starting points: one tensor, or one for each variable of a tree."""
 
-    def __init__(self, x0: Any) -> None:
-        self._names = list(x0) if isinstance(x0, Mapping) else None
-        given = [as_points(x0, "x0")] if self._names is None else _checked_entries(x0)
-        self.parameters = [each.detach().clone(memory_format=torch.contiguous_format) for each in given]
-        self._widths = [each[0].numel() for each in given]
-        self._check_finite(self.parameters, "x0")
+    def __init__(self, x0: Any, score: Any, backend: BackendName) -> None:
+        draws = starting_draws(x0, score)
+        self._form, self._scorer, self._is_checked = draws._form, draws._scorer(backend), False
+        parts = self._form.variables(draws.rows.detach()) if self._form.is_tree else {"": draws.rows.detach()}
+        if isinstance(x0, dict):  # whose leaves keep their dtypes
+            parts = {key: as_real_tensor(leaf, "x0").detach() for key, leaf in trees.taken_apart(x0)[1].items()}
+        self._names = list(parts)
+        self.parameters = [each.clone(memory_format=torch.contiguous_format) for each in parts.values()]
+        self._widths = [each[0].numel() for each in self.parameters]
+        self._check_finite(self.points(), "x0")
 
     def copy(self) -> Any:
-        copies = [each.detach().clone() for each in self.parameters]
-        return copies[0] if self._names is None else dict(zip(self._names, copies, strict=True))
+        copies = {name: each.detach().clone() for name, each in zip(self._names, self.parameters, strict=True)}
+        return trees.filled(self._form.skeleton, copies)
 
     def points(self) -> Tensor:
-        return _side_by_side(self.parameters)
+        rows = [part.detach().reshape(len(part), -1) for part in self.parameters]
+        return rows[0] if len(rows) == 1 else torch.cat(rows, 1)
 
-    def scores(self, score: Any, backend: BackendName) -> Tensor:
-        if self._names is None:
-            return scores_at(self.copy(), score, backend).detach()
-        function = getattr(score, "score", score)
-        if not callable(function):
-            raise TypeError(f"for a dict of particles, score must map such a dict to another, not be {score!r}")
-        given = function(self.copy())
-        if not isinstance(given, Mapping) or set(given) != set(self._names):
-            got = f"the keys {list(given)}" if isinstance(given, Mapping) else f"a {type(given).__name__}"
-            raise ValueError(f"score must return a dict with the keys {self._names}, but returned {got}")
-        parts = []
-        for name, like in zip(self._names, self.parameters, strict=True):
-            parts.append(part := as_companion(given[name], f"score[{name!r}]", like))
-            if part.shape != like.shape:
-                raise ValueError(f"score[{name!r}] has shape {tuple(part.shape)}, not {tuple(like.shape)}")
-        if not is_finite(scores := _side_by_side(parts)):
-            self._check_finite(parts, "score")
+    def scores(self) -> Tensor:
+        evaluate, self._is_checked = self._scorer if self._is_checked else self._scorer.checked, True
+        scores = evaluate(self.points(), keeps_graph=False)
+        if self._form.is_tree and not is_finite(scores):
+            self._check_finite(scores, "score")
         return scores
 
     def set_gradients(self, rows: Tensor) -> None:
@@ -58,31 +56,11 @@ class Swarm:
             each.grad = part.to(each.dtype).contiguous().view(each.shape)
 
     def describe(self, column: int) -> str:
-        if self._names is None:
+        if not self._form.is_tree:
             return f"coordinate {column}"
         ends = torch.tensor(self._widths, device="cpu").cumsum(0)
         return repr(self._names[int((ends <= column).sum())])
 
-    def _check_finite(self, parts: list[Tensor], title: str) -> None:
-        for name, part in zip(self._names or [None], parts, strict=True):
-            check_finite(part.detach()[None], title if self._names is None else f"{title}[{name!r}]")
-
-
-def _side_by_side(parts: list[Tensor]) -> Tensor:
-    rows = [part.detach().reshape(len(part), -1) for part in parts]
-    return rows[0] if len(rows) == 1 else torch.cat(rows, 1)
-
-
-def _checked_entries(x0: Mapping[Any, Any]) -> list[Tensor]:
-    if not x0:
-        raise ValueError("x0 is an empty dict")
-    entries = {f"x0[{name!r}]": as_real_tensor(value, f"x0[{name!r}]") for name, value in x0.items()}
-    first, like = next(iter(entries.items()))
-    for name, value in entries.items():
-        if value.ndim == 0 or value.numel() == 0:
-            raise ValueError(f"{name} must be non-empty, with a row for each particle, not {tuple(value.shape)}")
-        if len(value) != len(like):
-            raise ValueError(f"{name} has {len(value)} particles, but {first} has {len(like)}")
-        if value.device != like.device:
-            raise ValueError(f"{name} is on the device {value.device}, but {first} is on {like.device}")
-    return list(entries.values())
+    def _check_finite(self, rows: Tensor, title: str) -> None:
+        for name, part in zip(self._names, rows.split(self._widths, 1), strict=True):
+            check_finite(part[None], f"{title}[{name!r}]" if name else title)

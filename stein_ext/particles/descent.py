@@ -8,21 +8,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stein_ext._util.inputs import as_count, as_points
+from stein_ext._util.inputs import as_count
 from stein_ext._util.progress import Progress
 from stein_ext._util.run import BackendName, Run
 from stein_ext.discrepancies import ksd_squared
 from stein_ext.kernels import Kernel, as_kernel
-from stein_ext.models import adapted, scores_at
-from stein_ext.particles._swarm import check_is_model
-from stein_ext.types import Model, Points
+from stein_ext.particles._swarm import starting_draws
+from stein_ext.types import Model, Sample
 
 
-def loss_and_gradient(x: Tensor, score: Any, kernel: Kernel, backend: BackendName) -> tuple[float, Tensor]:
+def loss_and_gradient(
+    x: Tensor, score: Callable[[Tensor], Tensor], kernel: Kernel, backend: BackendName
+) -> tuple[float, Tensor]:
     """The V-statistic, and its gradient in the points, through their scores too."""
     with torch.inference_mode(False), torch.enable_grad():
         x = x.detach().clone().requires_grad_()
-        scores = scores_at(x, score, backend)
+        scores = score(x)
         if not scores.requires_grad and (scores != scores[0]).any():
             raise ValueError("score must be computed from x by differentiable torch operations")
         loss = ksd_squared(x, scores, kernel, statistic="v", backend=backend, progress=False)
@@ -45,8 +46,8 @@ def minimise(objective: Callable[[Tensor], tuple[float, Tensor]], x: Tensor, **o
 
 
 def ksd_descent(
-    x0: Points,
-    score: Model,
+    x0: Sample,
+    score: Model | None = None,
     kernel: Kernel | None = None,
     *,
     steps: int,
@@ -55,25 +56,25 @@ def ksd_descent(
 ) -> Tensor:
     """The `(n, d)` particles after at most `steps` iterations of L-BFGS on their squared KSD.
 
-    `score` must be differentiable. A `"median"` bandwidth is that of `x0`. The descent stops early
-    where rounding allows no further gain.
+    `x0` is any sample, and `score` must be differentiable. A `"median"` bandwidth is that of `x0`. The descent stops
+    early where rounding allows no further gain.
 
     >>> ksd_descent(torch.tensor([[-1.0], [1.0]]), lambda x: 1 - x, IMQ(2.0), steps=50).mean().round()
     tensor(1.)
     """
     Run.of(backend, progress)
-    check_is_model(score)
-    x0, score = adapted(x0, score)
-    steps, x = as_count(steps, "steps", 0), as_points(x0, "x0").detach().clone()
+    steps, draws = as_count(steps, "steps", 0), starting_draws(x0, score)
+    x, scorer = draws.rows.detach().clone(), draws._scorer(backend)
     kernel = as_kernel(kernel).resolved(x, backend=backend)
     if steps == 0:
         return x
+    scorer.checked(x, keeps_graph=False)
     # L-BFGS's first step has length 1, so the particles are measured in a power of two near their spread.
     spread = float((x - x.mean(0)).abs().mean())
     unit = 2.0 ** round(math.log2(spread)) if 0 < spread < math.inf else 1.0
 
     def objective(scaled: Tensor) -> tuple[float, Tensor]:
-        loss, gradient = loss_and_gradient(scaled * unit, score, kernel, backend)
+        loss, gradient = loss_and_gradient(scaled * unit, scorer, kernel, backend)
         return loss * unit**2, gradient.double() * unit**3
 
     with Progress("KSD descent", progress, steps) as bar:

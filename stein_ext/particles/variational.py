@@ -1,6 +1,6 @@
 """Stein variational gradient descent."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,15 +13,14 @@ from stein_ext._util.run import BackendName, Run
 from stein_ext._util.warn import warn
 from stein_ext.discrepancies import witness
 from stein_ext.kernels import Kernel
-from stein_ext.models import adapted
 from stein_ext.particles._arrival import Arrival
-from stein_ext.particles._swarm import Swarm, check_is_model
-from stein_ext.types import Model, Points
+from stein_ext.particles._swarm import Swarm
+from stein_ext.types import Model, Sample
 
 
 def svgd(
-    x0: Points | Mapping[str, Points],
-    score: Model,
+    x0: Sample,
+    score: Model | None = None,
     kernel: Kernel | None = None,
     *,
     steps: int,
@@ -33,7 +32,7 @@ def svgd(
 ) -> Any:
     """Stein variational gradient descent: the particles after `steps` moves along the `witness`.
 
-    `x0` is `(n, d)`, or a dict of `(n, ...)` tensors. `score` and the result then take that form too.
+    `x0` is any sample. If it is a dict of `(n, ...)` tensors, `score` and the result take that form too.
     A `"median"` bandwidth is taken afresh at each step.
 
     By default the moves follow Adam's rule, so each coordinate travels up to about `step_size` a step, and they shrink
@@ -46,18 +45,19 @@ def svgd(
     tensor(3.)
     """
     Run.of(backend, progress)
-    check_is_model(score)
     if not (callback is None or callable(callback)):
         raise TypeError(f"callback must be a function of the step and the particles, not {callback!r}")
-    if not isinstance(x0, Mapping):
-        x0, score = adapted(x0, score)
-    steps, step_size, swarm = as_count(steps, "steps", 0), as_positive(step_size, "step_size"), Swarm(x0)
+    steps, step_size, swarm = (
+        as_count(steps, "steps", 0),
+        as_positive(step_size, "step_size"),
+        Swarm(x0, score, backend),
+    )
     optimiser, arrival = _optimiser(optimizer, swarm.parameters), Arrival(swarm.points(), steps)
     has_gradients = torch.is_grad_enabled()
 
     def find_direction(step: int, rate: float) -> Tensor:
         with torch.set_grad_enabled(has_gradients):  # an optimiser turns them on
-            x, scores = swarm.points(), swarm.scores(score, backend)
+            x, scores = swarm.points(), swarm.scores()
         field = witness(x, scores, kernel, backend=backend, progress=False).detach()
         swarm.set_gradients(-field)
         arrival.watch(step, x, scores, rate)

@@ -13,7 +13,7 @@ from torch import Tensor
 from stein_ext._util.checks import check_finite
 from stein_ext._util.inputs import as_real_tensor
 from stein_ext._util.memory import check_fits
-from stein_ext.readers.draws import File
+from stein_ext.types import File
 
 _DAMAGE = ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, tokenize.TokenError
 

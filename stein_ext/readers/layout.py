@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from stein_ext.readers.draws import File
+from stein_ext.types import File
 
 DELIMITERS = ("\t", ";", "|", ",", " ")  # in order of preference, where they read a file equally well
 _NUMBER = re.compile(r"[-+−]?(\d+(\.\d*|,\d+)?|[.,]\d+)([eEdD][-+−]?\d+)?")
@@ -30,6 +30,7 @@ class Layout(NamedTuple):
     width: int
     names: list[str] | None  # "" for a column that the header leaves unnamed
     labels: int  # leading columns of text, or of nothing
+    texts: list[int]  # those, and any later columns of text
 
 
 def problem(path: File, line: int, cause: str) -> ValueError:
@@ -123,11 +124,17 @@ def _is_numeric_header(path: File, lines: list[Line], row: list[str], body: list
     raise problem(path, lines[0].number, f"{cause}: say whether there is a header")
 
 
-def _count_labels(body: list[list[str]], width: int) -> int:
-    def is_label(cell: str) -> bool:
+def _text_columns(body: list[list[str]], width: int) -> tuple[int, list[int]]:
+    """How many lead, and all of them. Only a leading one may be empty."""
+
+    def is_text(cell: str) -> bool:
         return not any(kind.fullmatch(cell) for kind in (_NUMBER, _MISSING, _FORMATTED_NUMBER, _NUMBER_AND_MORE))
 
-    return next((k for k in range(width) if not all(is_label(row[k]) for row in body)), width)
+    columns = [k for k in range(width) if all(is_text(row[k]) for row in body)]
+    leading = next(k for k in range(width + 1) if k not in columns)
+    # A single row would make text of any slip of the keyboard, and a number with a unit is no label.
+    words = [k for k in columns if len(body) > 1 and all(row[k][:1].isalpha() for row in body)]
+    return leading, [k for k in columns if k < leading or k in words]
 
 
 def find_layout(
@@ -140,10 +147,12 @@ def find_layout(
         raise problem(path, lines[-1].number, f"found no numbers up to here, but {lines[-1].text.strip()[:40]!r}")
     width = Counter(map(len, numeric[len(numeric) // 3 :])).most_common(1)[0][0]
     body = [row for row in numeric[len(numeric) // 3 :] if len(row) == width]
-    labels, whole = _count_labels(body, width), all(_WHOLE.fullmatch(cell) for row in body for cell in row[-2:])
+    labels, texts = _text_columns(body, width)
+    numbers = sorted(set(range(width)) - set(texts))
+    whole = all(_WHOLE.fullmatch(row[k]) for row in body for k in [*range(labels), *numbers][-2:])
 
     def is_data(row: list[str]) -> bool:
-        cells = row[labels:] if len(row) == width else []
+        cells = [row[k] for k in numbers] if len(row) == width else []
         is_numeric = bool(cells) and all(is_number(cell) or _MEASUREMENT.search(cell) for cell in cells)
         return is_numeric or not _is_title(row, whole)
 
@@ -165,4 +174,4 @@ def find_layout(
         distinct = {row[0] for row in body if _WHOLE.fullmatch(row[0])}
         names = names if labels or len(distinct) == len(body) else None
     decimal = decimal or _choose_decimal(path, lines[first:], rows[first:], delimiter)
-    return Layout(delimiter, decimal, first, width, names, labels)
+    return Layout(delimiter, decimal, first, width, names, labels, texts)

@@ -7,14 +7,16 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
-from stein_ext.readers.draws import Draws, File, join
+from stein_ext.draws import Draws
+from stein_ext.readers.chains import join
 from stein_ext.readers.layout import problem
 from stein_ext.readers.table import Table, read_table
+from stein_ext.types import File
 
 _SETTING = re.compile(r"\W*(\w+)\s*=\s*(\w+)")
 # Ordinary output has the same three groups if its parameters are named a, p_a and g_a.
 _ORDINARY_OUTPUT = re.compile(r"\W*(Adaptation terminated|Step size =|start_datetime|stanc_version)")
-_ADVICE = "run CmdStan with `output diagnostic_file=FILE`, and pass that file"
+_ADVICE = "run CmdStan with `output diagnostic_file=FILE` and pass that file, or give a file of scores as well"
 
 
 def read_stan(*paths: File | Iterable[File]) -> Draws:
@@ -62,23 +64,42 @@ def _check_method(table: Table) -> None:
     raise ValueError(f"{table.path} {cause}. Pass HMC's diagnostic_file, or a file of points and one of their scores")
 
 
+def _diagnostic_columns(table: Table) -> tuple[int, list[str]] | None:
+    """Where the parameters begin, and their names, if their momenta and gradients follow."""
+    titles = table.names or []
+    first = 1 + max((column for column, name in enumerate(titles) if name.endswith("__")), default=len(titles))
+    names = titles[first : first + (len(titles) - first) // 3]
+    expected = [prefix + name for prefix in ("", "p_", "g_") for name in names]
+    is_ordinary = not names or titles[first:] != expected or any(map(_ORDINARY_OUTPUT.match, table.comments))
+    return None if is_ordinary else (first, names)
+
+
+def is_ordinary_output(table: Table) -> bool:
+    """Whether it holds draws, but no gradients."""
+    method, names = _settings(table).get("method"), table.names or []
+    is_of_gradients = method == "log_prob" or {name[:2] for name in names[1:]} == {"g_"}
+    return "lp__" in names and not is_of_gradients and method != "optimize" and _diagnostic_columns(table) is None
+
+
+def without_warm_up(table: Table) -> Table:
+    """Of ordinary output. The first row of ADVI's is its mean, and no draw."""
+    skipped = 1 if _settings(table).get("method") == "variational" else _warm_up_rows(table)
+    return table._replace(values=table.values[skipped:], lines=table.lines[skipped:])
+
+
 def stan_draws(table: Table) -> Draws:
     _check_method(table)
     if table.names is None or not is_stan(table):
         raise ValueError(f"{table.path} is not from CmdStan, since it has no column lp__: {_ADVICE}")
-    first = 1 + max(column for column, name in enumerate(table.names) if name.endswith("__"))
-    d = (len(table.names) - first) // 3
-    names = table.names[first : first + d]
-    expected = [prefix + name for prefix in ("", "p_", "g_") for name in names]
-    if not d or table.names[first:] != expected or any(map(_ORDINARY_OUTPUT.match, table.comments)):
+    if (columns := _diagnostic_columns(table)) is None:
         raise ValueError(f"{table.path} is ordinary Stan output, which holds no gradients: {_ADVICE}")
+    (first, names), d = columns, len(columns[1])
     rows, x, g = slice(_warm_up_rows(table), None), range(first, first + d), range(first + 2 * d, first + 3 * d)
     table.check_finite(rows, [*x, *g])
     points, potential = (torch.from_numpy(np.take(table.values[rows], columns, 1))[None] for columns in (x, g))
-    draws = Draws(points, potential.neg_(), tuple(names), True)
-    if "divergent__" not in table.names:
-        return draws
-    return draws.with_divergences([int((table.values[rows, table.names.index("divergent__")] == 1).sum())])
+    marks = table.values[rows, table.names.index("divergent__")] if "divergent__" in table.names else None
+    counts = None if marks is None else [int((marks == 1).sum())]
+    return Draws(points.numpy(), potential.neg_(), names, from_stan=True, divergences=counts)
 
 
 def _warm_up_rows(table: Table) -> int:

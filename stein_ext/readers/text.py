@@ -9,14 +9,12 @@ from torch import Tensor
 
 from stein_ext._util.inputs import check_choice
 from stein_ext._util.labels import misplaced
-from stein_ext.readers.draws import File
+from stein_ext.draws import Draws
+from stein_ext.draws.tables import CHAIN, UNNAMED, grouping_of, is_bookkeeping, is_whole
 from stein_ext.readers.layout import problem
 from stein_ext.readers.table import Table, read_table
+from stein_ext.types import File
 
-_UNNAMED = re.compile(r"|Unnamed: \d+(\.\d+)?|\.\.\.1")
-_INDEX_NAME = re.compile(
-    r"X|#|(?i:(.*[\W_])?(index|idx|id|row|rowname|rownames|iter|iteration|draw|chain|sample|step|obs|no|nr|number)\W*)"
-)
 _SUMMARY = re.compile(r"(?i)\W*(grand |sub)?(totals?|sums?|means?|average|avg|median|sd|std|stdev|min|max|count)\W*")
 _WALKER = re.compile(r"(?i)(.*[\W_])?(walker|particle|replica|run|rep)s?([\W_]?(id|no|nr|index))?")
 _SURE_COUNT = 8  # this many rows count up from 0 or 1 by design, not by chance
@@ -25,20 +23,56 @@ _SURE_COUNT = 8  # this many rows count up from 0 or 1 by design, not by chance
 class Coordinates(NamedTuple):
     values: Tensor
     names: tuple[str, ...] | None
-    dropped: np.ndarray  # the columns that name the rows
+    others: dict[str, np.ndarray]  # the columns that are no coordinates, by title
     lines: np.ndarray
-    labels: tuple[str, ...] = ()
-    dropped_names: tuple[str, ...] = ()
+
+    def draws(self, scores: Tensor | None) -> Draws:
+        """One chain, or those that a column names."""
+        draws = Draws(self.values[None], scores, self.names)._with(dropped_columns=tuple(self.others))
+        if (grouping := grouping_of(self.others)) is None:
+            return draws
+        if grouping.order is not None:
+            draws = draws._at(order := torch.from_numpy(grouping.order))._with(_places=order)
+        return draws._with(lengths=tuple(grouping.lengths), divergences=grouping.divergences(self.others))
+
+    def named_in(self, other: "Coordinates") -> "Coordinates":
+        """Only the columns that `other` has, if it has some of them and no others."""
+        if not (self.names and other.names and set(other.names) < set(self.names)):
+            return self
+        kept = [k for k, name in enumerate(self.names) if name in other.names]
+        left_out = {name: self.values[:, k].numpy() for k, name in enumerate(self.names) if k not in kept}
+        return Coordinates(self.values[:, kept], tuple(self.names[k] for k in kept), self.others | left_out, self.lines)
+
+    def _labels(self) -> list[str]:
+        return [
+            " ".join(row) for row in zip(*(each for each in self.others.values() if each.dtype == object), strict=True)
+        ]
+
+    def _counters(self) -> np.ndarray:
+        """(columns, n)"""
+        columns = [each for each in self.others.values() if each.dtype != object and is_whole(each)]
+        return np.reshape(columns, (-1, len(self.values)))
 
     def mismatch(self, other: "Coordinates") -> str:
         """Why the cells of two tables of one shape may not pair up."""
         if self.names and other.names and misplaced(self.names, other.names):
             return "their columns are in another order"
-        if misplaced(self.labels, other.labels):
+        mine, theirs = self._counters(), other._counters()
+        is_permuted = np.array_equal(np.sort(mine), np.sort(theirs)) and not np.array_equal(mine, theirs)
+        if is_permuted or misplaced(self._labels(), other._labels()):
             return "their rows are in another order"
-        same_rows = np.array_equal(np.sort(self.dropped, 0), np.sort(other.dropped, 0))
-        if same_rows and not np.array_equal(self.dropped, other.dropped):
-            return "their rows are in another order"
+        titles = [title for title in self.others if title in other.others and not CHAIN.fullmatch(title)]
+        pairs = [(self.others[title], other.others[title]) for title in titles]
+        for a, b in [*pairs, *(zip(mine, theirs, strict=True) if len(mine) == len(theirs) == 1 else ())]:
+            # One may count from 0 and the other from 1, or one afresh where the other was thinned.
+            if (
+                a.dtype != object != b.dtype
+                and is_whole(a)
+                and np.ptp(a) > 0
+                and np.ptp(a - b) == 0
+                and abs(a[0] - b[0]) > 1
+            ):
+                return f"their rows are numbered from {a[0]:.0f} and from {b[0]:.0f}"
         gaps, other_gaps = np.diff(self.lines) > 1, np.diff(other.lines) > 1
         if self.values.shape[1] == 1 and gaps.sum() == other_gaps.sum() and (gaps != other_gaps).any():
             return "their blank lines, which may be missing values, are in different rows"
@@ -76,32 +110,31 @@ def coordinates(table: Table, index: bool | None) -> Coordinates:
         kept = [column for column in kept if not _is_index(table, column, index is None)]
     if not kept:
         raise problem(table.path, int(table.lines[0]), "there is no column besides the index")
-    if table.labels and _SUMMARY.fullmatch(table.labels[-1]):
-        cause = f"the last row, {table.labels[-1]!r}, seems to be a summary: delete it, or rename it if it is a draw"
+    if label := next((each[-1] for each in table.texts.values() if _SUMMARY.fullmatch(each[-1])), None):
+        cause = f"the last row, {label!r}, seems to be a summary: delete it, or rename it if it is a draw"
         raise problem(table.path, int(table.lines[-1]), cause)
     table.check_finite(slice(None), kept)
     values = table.values if len(kept) == table.values.shape[1] else np.take(table.values, kept, 1)
     names = tuple(table.names[column] for column in kept) if table.names else None
-    titles, first = [*table.label_names, *(table.names or [""] * table.values.shape[1])], len(table.label_names)
-    dropped = sorted(set(range(len(titles))) - {first + column for column in kept})
-    shown = tuple(titles[column] or f"column {column + 1}" for column in dropped)
-    return Coordinates(
-        torch.from_numpy(values), names, np.delete(table.values, kept, 1), table.lines, table.labels, shown
-    )
+    titles, first = table.names or [""] * table.values.shape[1], 1 + table.has_labels
+    dropped = {
+        titles[k] or f"column {k + first}": table.values[:, k] for k in sorted(set(range(len(titles))) - set(kept))
+    }
+    return Coordinates(torch.from_numpy(values), names, table.texts | dropped, table.lines)
 
 
 def _is_index(table: Table, column: int, ask: bool) -> bool:
     """The model has a density, so a column of whole numbers that count or name the rows is not a coordinate."""
     values, name = table.values[:, column], table.names[column] if table.names else None
-    if name is not None and _UNNAMED.fullmatch(name) and (name or (column == 0 and not table.has_labels)):
+    if name is not None and UNNAMED.fullmatch(name) and (name or (column == 0 and not table.has_labels)):
         return True
-    if table.values.shape[1] == 1 or not (np.isfinite(values).all() and (values == values.round()).all()):
+    if name and table.values.shape[1] > 1 and is_bookkeeping(name, values):
+        return True
+    if table.values.shape[1] == 1 or not is_whole(values):
         return False
     steps = np.diff(values)
     counts = len(values) > 1 and values[0] in (0, 1) and (steps == 1).all()
-    if name and _INDEX_NAME.fullmatch(name) and (counts or name != "X"):
-        return True
-    if counts and not name and len(values) >= _SURE_COUNT:
+    if counts and (name == "X" or (not name and len(values) >= _SURE_COUNT)):  # R's name for a column without one
         return True
     is_ordered = len(values) > 2 and (steps > 0).all()
     is_unique = len(values) >= _SURE_COUNT and len(np.unique(values)) == len(values)

@@ -7,16 +7,17 @@ import torch
 from torch import Tensor
 
 from stein_ext._pairs import Pairs
-from stein_ext._util.inputs import as_count, check_choice
+from stein_ext._util.inputs import check_choice
 from stein_ext._util.memory import check_fits
 from stein_ext._util.progress import Progress
 from stein_ext._util.run import BackendName, Run
+from stein_ext.intake import checked
 from stein_ext.kernels import Kernel
 from stein_ext.kernels.default import kernel_for
-from stein_ext.models import take_chains
 from stein_ext.selection import _weighted
 from stein_ext.selection._swaps import Objective, halved
-from stein_ext.types import Chains, Score
+from stein_ext.selection.thinning import as_size
+from stein_ext.types import Sample, Score
 
 WeightsName = Literal["equal", "simplex", "signed"]
 _MOST_PASSES, _MOST_HALVINGS, _MOST_HALVED_ROWS = 10, 7, 8192
@@ -31,9 +32,9 @@ class Compression(NamedTuple):
 
 
 def compress(
-    x: Chains,
-    score: Score,
-    m: int,
+    x: Sample,
+    score: Score | None = None,
+    m: int | None = None,
     kernel: Kernel | None = None,
     *,
     weights: WeightsName = "simplex",
@@ -49,18 +50,16 @@ def compress(
     >>> chosen.indices, chosen.weights
     (tensor([1, 2, 3]), tensor([0.2948, 0.4104, 0.2948], dtype=torch.float64))
     """
-    Run.of(backend, progress)
     check_choice(weights, "weights", ("equal", "simplex", "signed"))
-    m, (x, scores, _) = as_count(m, "m"), take_chains(x, score, backend, finite=True)
-    kernel = kernel_for(kernel, x, scores, backend)
-    return compressed(Pairs(x, scores, kernel, Run(backend)), kernel, m, weights, backend, progress)
+    m, draws = as_size(m), checked(x, score, Run.of(backend, progress), pooled=True)
+    kernel = kernel_for(kernel, draws.rows, draws.scores, backend)
+    return _compressed(Pairs(draws.rows, draws.scores, kernel, Run(backend)), kernel, m, weights, backend, progress)
 
 
 @torch.no_grad()
-def compressed(
+def _compressed(
     pairs: Pairs, kernel: Kernel, m: int, kind: WeightsName, backend: BackendName, progress: bool | None
 ) -> Compression:
-    """For the pairs' resolved kernel."""
     x = pairs.x
     with Progress("compression", progress) as bar:
         if kind == "equal":

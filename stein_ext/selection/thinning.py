@@ -11,18 +11,19 @@ from stein_ext._util.inputs import as_count, as_number
 from stein_ext._util.progress import Progress
 from stein_ext._util.run import BackendName, Run
 from stein_ext._util.warn import warn
+from stein_ext.draws import Draws
+from stein_ext.draws.functions import log_densities
+from stein_ext.intake import scored
 from stein_ext.kernels import Kernel, Whitened
 from stein_ext.kernels.default import ScalingWarning, kernel_for
-from stein_ext.models import adapted, is_model, scores_at, take_chains
-from stein_ext.models.samples import log_densities, row_values
 from stein_ext.selection._swaps import Objective
-from stein_ext.types import Chains, Score
+from stein_ext.types import Sample, Score
 
 
 def thin(
-    x: Chains,
-    score: Score,
-    m: int,
+    x: Sample,
+    score: Score | None = None,
+    m: int | None = None,
     kernel: Kernel | None = None,
     *,
     passes: int = 0,
@@ -34,8 +35,8 @@ def thin(
 ) -> Tensor:
     """Greedy Stein thinning: `m` row indices, each lowering the KSD of those chosen as far as one can.
 
-    It takes O(nm) time. A row may be chosen again, and a tie goes to the first index. Chains, as `(chains, n, d)` or a
-    list, are put end to end, and the indices count through them. The default kernel is `IMQ()`, which is whitened if
+    It takes O(nm) time. A row may be chosen again, and a tie goes to the first index. Chains are put end to end, and
+    the indices count through them; in a table, they count its rows. The default kernel is `IMQ()`, which is whitened if
     the sample is badly scaled.
 
     Each of `passes` swaps every chosen row for the best in its place; the indices then come back sorted.
@@ -47,21 +48,22 @@ def thin(
     >>> thin([-3.0, -1.0, 0.0, 1.0], lambda x: -x, 3, IMQ(1.0))
     tensor([2, 1, 3])
     """
-    Run.of(backend, progress)
-    m, passes, chains = as_count(m, "m"), as_count(passes, "passes", 0), take_chains(x, score, backend)
-    points, scores, is_default = chains.x.detach(), chains.scores.detach(), kernel is None
+    run, m, passes = Run.of(backend, progress), as_size(m), as_count(passes, "passes", 0)
+    draws = scored(x, score, run, keeps_graph=False)
+    points, scores, is_default = draws.rows.detach(), draws.scores.detach(), kernel is None
     if is_concrete(points) and is_concrete(scores):  # under torch.compile or vmap, the default is plain IMQ
         kernel = kernel_for(kernel, points, scores, backend)
-    pairs, strength = Pairs(points, scores, kernel, Run(backend, progress)), _strength(regularisation, log_prob, m)
+    pairs, strength = Pairs(points, scores, kernel, run), _strength(regularisation, log_prob, m)
     if log_prob is None and laplacian is None:
-        return thinned(pairs, m, passes, progress)
+        return _thinned(pairs, m, passes, progress)
 
     def per_row(values: Any, name: str) -> Tensor:
-        return log_densities(lambda _: row_values(values, x, chains, name), points, name)
+        draws._check_finite(values := draws._per_row(values, x, name).detach(), name)
+        return log_densities(values, points, name)
 
     offset: Tensor | float = 0.0
     if laplacian is True:
-        offset = _positive_curvature(points, adapted(x, score)[1], kernel, backend)
+        offset = _positive_curvature(draws, kernel, backend)
     elif laplacian is not None and laplacian is not False:
         offset = per_row(laplacian, "laplacian")
         if is_default and isinstance(kernel, Whitened):
@@ -74,7 +76,13 @@ def thin(
         return torch.tensor(objective.swapped(chosen, passes, bar)[0] if passes else chosen, device=points.device)
 
 
-def thinned(pairs: Pairs, m: int, passes: int, progress: bool | None) -> Tensor:
+def as_size(m: Any) -> int:
+    if m is None:
+        raise TypeError("m, the number of rows to choose, is missing: after Draws, pass it by name, as m=100")
+    return as_count(m, "m")
+
+
+def _thinned(pairs: Pairs, m: int, passes: int, progress: bool | None) -> Tensor:
     chosen = pairs.thin(m)
     if not passes:
         return chosen
@@ -92,16 +100,17 @@ def _strength(regularisation: Any, log_prob: Any, m: int) -> float:
     return strength
 
 
-def _positive_curvature(x: Tensor, model: Any, kernel: Any, backend: BackendName) -> Tensor:
+def _positive_curvature(draws: Draws, kernel: Any, backend: BackendName) -> Tensor:
     """Along the kernel's own axes."""
-    if not is_model(model):
+    x = draws.rows.detach()
+    if draws.model is None:
         raise TypeError("laplacian=True needs score to be a callable or a model, not an array")
     axes = torch.eye(x.shape[1], dtype=x.dtype, device=x.device)
     if isinstance(kernel, Whitened):
         covariance = torch.as_tensor(kernel.covariance).to(x.device, torch.float64)
         axes = torch.linalg.cholesky(covariance.diag() if covariance.ndim == 1 else covariance).T.to(x.dtype)
     with torch.inference_mode(False), torch.enable_grad():
-        scores = scores_at(points := x.clone().requires_grad_(), model, backend)
+        scores = draws._scorer(backend)(points := x.clone().requires_grad_())
         if not scores.requires_grad:
             raise ValueError("laplacian=True needs a score that is computed by differentiable torch operations")
         slopes = (

@@ -8,18 +8,18 @@ from stein_ext._util.inputs import as_count, as_positive
 from stein_ext._util.progress import Progress
 from stein_ext._util.run import BackendName, Run
 from stein_ext._util.warn import warn
+from stein_ext.intake import checked
 from stein_ext.kernels import Kernel
 from stein_ext.kernels.default import kernel_for
-from stein_ext.models import take_chains
 from stein_ext.selection import _simplex
-from stein_ext.types import Chains, Score
+from stein_ext.types import Sample, Score
 
 _LANDMARKS = 256
 
 
 def stein_weights(
-    x: Chains,
-    score: Score,
+    x: Sample,
+    score: Score | None = None,
     kernel: Kernel | None = None,
     *,
     tolerance: float | None = None,
@@ -38,13 +38,11 @@ def stein_weights(
     >>> stein_weights([-1.0, 1.0, 9.0], torch.neg, IMQ(1.0)).round(decimals=1)
     tensor([0.5000, 0.5000, 0.0000], dtype=torch.float64)
     """
-    Run.of(backend, progress)
-    max_steps, (given, scores, _) = as_count(max_steps, "max_steps"), take_chains(x, score, backend)
-    n, by_default = len(given), tolerance is None
+    max_steps, draws = as_count(max_steps, "max_steps"), checked(x, score, Run.of(backend, progress), pooled=True)
+    x, scores, n, by_default = draws.rows, draws.scores, len(draws.rows), tolerance is None
     tolerance = 0.01 if tolerance is None else as_positive(tolerance, "tolerance")
     aim = 1e-8 if by_default and n <= 1000 else tolerance
-    scores = scores.detach()
-    kernel, x = kernel_for(kernel, given, scores, backend), given.detach()
+    kernel = kernel_for(kernel, x, scores, backend)
     with torch.no_grad(), Progress("Stein weights", progress, max_steps) as bar:
         pairs = Pairs(x, scores, kernel, Run(backend), wide=True)
         landmarks = torch.linspace(0, n - 1, min(n, _LANDMARKS), dtype=torch.float64, device=x.device).round().long()
@@ -58,4 +56,4 @@ def stein_weights(
             f"tolerance={tolerance:g}",
             RuntimeWarning,
         )
-    return weights.to(given.dtype)
+    return weights.to(x.dtype)

@@ -39,6 +39,7 @@ def test_the_kernels_run_on_all_of_torchs_threads_and_no_others(threads):
     assert workers <= set(before)
 
 
+@pytest.mark.exhaustive
 def test_a_failed_build_gives_the_compilers_reason(tmp_path):
     pytest.importorskip("setuptools", "77")
     source, site = tmp_path / "source", tmp_path / "site"

@@ -62,6 +62,7 @@ def test_the_floating_point_mode_is_unchanged(target):
 
 
 @pytest.mark.large
+@pytest.mark.exhaustive
 def test_ctrl_c_stops_a_long_call_and_the_next_is_right(target):
     x = torch.randn(4_000_000, 2)
     small = oracle.sample(50, 2)
@@ -103,6 +104,7 @@ print(list(loader) == expected)"""
     assert python(program).stdout == "True\n"
 
 
+@pytest.mark.exhaustive
 def test_no_compiler_and_no_home_are_needed():
     program = "import stein_ext as se; print(se.ksd([0.0], [0.0], se.RBF(0.5), backend='native').item())"
     assert python(program, PATH="", HOME=os.devnull).stdout == "2.0\n"

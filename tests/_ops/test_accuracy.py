@@ -159,6 +159,7 @@ def test_tf32_and_autocast_change_nothing(target):
 
 
 @pytest.mark.large
+@pytest.mark.exhaustive
 def test_rounding_is_small_beside_the_null_spread(target):
     """Under the null the sum cancels almost wholly, which shows a bias that the promise would allow."""
     n = 3000 if target.name == "torch" else 12_000

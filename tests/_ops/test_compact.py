@@ -160,6 +160,7 @@ def test_a_batch_and_the_witness_elsewhere(target, dtype, n, m, d):
 
 
 @pytest.mark.large
+@pytest.mark.exhaustive
 def test_a_long_call_takes_turns_and_agrees_with_the_tiles(target, served, capsys):
     if is_cuda(target):
         pytest.skip("a GPU leaves long calls to the tiles")

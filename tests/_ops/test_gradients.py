@@ -100,6 +100,7 @@ def test_hard_cases(target, dtype, name, metric, case):
 
 
 @pytest.mark.large
+@pytest.mark.exhaustive
 def test_work_cut_into_many_launches_and_blocks(target, monkeypatch):
     monkeypatch.setattr(launcher, "_CPU_THREAD_WORK", 3e7)
     monkeypatch.setattr(launcher, "_GPU_WORK", 3e8)

@@ -64,6 +64,7 @@ def test_steep_powers(target, beta):
 @pytest.mark.large
 @pytest.mark.native
 @pytest.mark.parametrize("d", [20, 100])
+@pytest.mark.exhaustive
 def test_many_tiles_in_launches_of_bounded_memory(target, monkeypatch, d):
     monkeypatch.setattr(launcher, "_MOST_GPU_SCRATCH", 2**24)
     (x, s), kernel, results = oracle.sample(3100, d), se.IMQ(2 * d**0.5), []

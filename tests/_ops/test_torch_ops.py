@@ -67,6 +67,7 @@ def is_batched(value):
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # torch 2.16 reads it, and warns itself
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.exhaustive
 def test_opcheck(device, name):
     arguments = [
         value.requires_grad_() if name in DIFFERENTIABLE and is_batched(value) else value

@@ -25,6 +25,7 @@ def _with_a_sample(tmp_path, monkeypatch):
     np.savez("run.npz", x=x, score=-x)
 
 
+@pytest.mark.exhaustive
 def test_a_limit_on_the_process_is_heeded_before_allocating():
     program = """
 import resource, sys, torch
@@ -65,6 +66,7 @@ def test_a_failed_allocation_is_no_rejection(monkeypatch, capsys, fail):
     assert capsys.readouterr().err.startswith("stein-ext: error: out of memory")
 
 
+@pytest.mark.exhaustive
 def test_the_file_is_written_though_nobody_listens():
     reading, writing = os.pipe()
     os.close(reading)
@@ -79,6 +81,7 @@ def test_a_closed_stdout(monkeypatch):
     assert len(np.load("kept.npy")) == 100
 
 
+@pytest.mark.exhaustive
 def test_a_full_disk(capsys):
     os.symlink("/dev/full", "kept.csv")
     with pytest.raises(SystemExit, match="2"):
@@ -89,6 +92,7 @@ def test_a_full_disk(capsys):
     assert (done.returncode, done.stderr) == (2, "stein-ext: error: the output: No space left on device\n")
 
 
+@pytest.mark.exhaustive
 def test_a_forked_pool_after_a_call_on_two_threads():
     program = """
 import multiprocessing, torch, stein_ext as se

@@ -119,6 +119,18 @@ def test_kgofs_diagonal_gaussian_kernel():
     assert result["test_stat"] == pytest.approx(expected, rel=1e-10)
 
 
+def test_kgofs_mixture_of_gaussian_kernels():
+    (x, s), kernel = oracle.sample(30, 3), SimpleNamespace(sigma2s=[0.25, 4.0, 9.0], wts=np.array([0.7, 0.3, 0]))
+    test = se.compat.kgof.KernelSteinTest(SimpleNamespace(grad_log=lambda _: s.numpy()), kernel)
+    expected = (0.7 * oracle.gram(se.RBF(0.5), x, s) + 0.3 * oracle.gram(se.RBF(2.0), x, s)).sum().item() / 30
+    assert test.perform_test(SimpleNamespace(data=x.numpy))["test_stat"] == pytest.approx(expected, rel=1e-10)
+
+
+def test_ksddescents_svgd_refuses_a_string_as_it_does():
+    with pytest.raises(TypeError, match="x0 must be"):
+        se.compat.ksddescent.svgd("x", torch.neg, 0.1, backend="unknown")
+
+
 def pyro_steps(svgd_class, dtype, kernel, count, *mode):
     pyro = import_pyro()
 

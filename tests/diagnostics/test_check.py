@@ -215,6 +215,7 @@ def test_constant_columns():
     assert not se.check(torch.ones(4, 100, 2), torch.neg).passed
 
 
+@pytest.mark.exhaustive
 def test_the_detectable_shift_is_mostly_seen():
     shift = se.check(*normal(chains(d=5))).detectable_shift[0]
     moved = (chains(d=5) + shift * torch.eye(5)[0] for _ in range(60))
@@ -239,13 +240,13 @@ def test_the_cross_moments(monkeypatch, n, d):
 
 X = torch.randn(2, 30, 2, generator=torch.Generator().manual_seed(0))
 ERRORS = {
-    "check needs the scores": lambda: se.check(X),
+    "x holds no scores": lambda: se.check(X),
     "there are 1 names, but x has 2": lambda: se.check(X, -X, names="ab"),
     "at least 4 points": lambda: se.check(X[0, :3], torch.neg),
     "the same columns": lambda: se.check([X[0], X[1, :, :1]], torch.neg),
     "a list of as many arrays": lambda: se.check(list(X), -X[0]),
     "the score of chain 1 must be finite": lambda: se.check(list(X), [X[0], X[1] / 0]),
-    "x must be finite": lambda: se.check(X / 0, X),
+    "chain 0 must be finite": lambda: se.check(X / 0, X),
     "alpha must be at least": lambda: se.check(X, -X, alpha=1e-9),
     "a count for each of the 2 chains": lambda: se.check(X, -X, divergences=[1]),
     "too large to square": lambda: se.check(X.double(), 1e200 * X.double()),

@@ -19,7 +19,7 @@ NAMES = ["<script>alert(1)</script>", "$a^$ & <b>", "two\nlines\x1b[31m"]
 @pytest.fixture(scope="module")
 def report():
     x = torch.randn(4, 300, 3, generator=torch.Generator().manual_seed(0)) + 0.5
-    return se.check(se.Draws(x, -x, tuple(NAMES)).with_divergences([0, 2, 0, 5]))
+    return se.check(se.Draws(x, -x, tuple(NAMES), divergences=[0, 2, 0, 5]))
 
 
 def test_names_stay_text_in_html(report):

@@ -86,6 +86,7 @@ def test_discrepancies(on_ranks, split, dtype):
 
 
 @pytest.mark.parametrize("name", ["whitened", "nested", "linear", "radial", "mixed"])
+@pytest.mark.exhaustive
 def test_every_kind_of_kernel(on_ranks, name):
     (x, s), kernel, sizes = oracle.sample(N, 3), COMPOSITES[name], SPLITS["uneven"]
     torch.testing.assert_close(the_same(on_ranks("ksd", shards(sizes, x, s, kernel))), se.ksd(x, s, kernel))

@@ -61,7 +61,6 @@ DOUBTFUL = {
     "interleaved": (se.ksd_test, lambda: by_steps(8).flatten(0, 1), "8 apart"),
     "interleaved, as a chain": (markov, lambda: by_steps(8).flatten(0, 1), "8 chains were interleaved"),
     "emcee's axes": (markov, lambda: by_steps(16), "axes may be swapped"),
-    "chains by draws": (se.ksd_test, lambda: torch.randn(4, 500), "4 chains of one parameter"),
     "few, multinomial": (partial(se.ksd_test, bootstrap="multinomial"), lambda: torch.randn(10, 2), "too often"),
     "too few to reject": (se.ksd_test, lambda: torch.randn(5, 2), "cannot reject"),
     "native, linear": (
@@ -95,6 +94,7 @@ INDEPENDENT = {
 
 
 @pytest.mark.parametrize("kind", INDEPENDENT)
+@pytest.mark.exhaustive
 def test_independent_rows_are_left_alone(kind):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -80,6 +80,7 @@ def test_aggregation_of_one_bandwidth_is_the_single_test():
 
 
 @every_test
+@pytest.mark.exhaustive
 def test_level_and_power(entry):
     test, options = entry.run, entry.options(n_resamples=99, optimise=False)
     null = torch.tensor([test(x, -x, **options).pvalue for x in torch.randn(200, 150, 2)])

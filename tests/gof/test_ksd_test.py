@@ -68,6 +68,7 @@ def test_equal_signs_tie_with_the_statistic(target, dtype):
 
 
 @both_bootstraps
+@pytest.mark.exhaustive
 def test_level_and_power(device, bootstrap):
     def rejections(trials, draw):
         options = {"n_resamples": 199, "alpha": 0.1, "bootstrap": bootstrap}

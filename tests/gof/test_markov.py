@@ -1,7 +1,5 @@
 """The Markov bootstrap, and the windows of the triangle that it runs on."""
 
-from stein_ext._pairs import Pairs
-from stein_ext._util.run import Run
 import oracle
 import pytest
 import torch
@@ -9,7 +7,9 @@ from cases import kernel_arguments, random_multipliers
 
 import stein_ext as se
 from stein_ext._backends import launcher
+from stein_ext._pairs import Pairs
 from stein_ext._util import random as _random
+from stein_ext._util.run import Run
 from stein_ext._util.windows import Window
 from stein_ext.gof._resampling import multipliers as _multipliers
 from stein_ext.gof._resampling.autocorrelation import integrated_time
@@ -119,6 +119,7 @@ def test_the_autocorrelation_time(rho, expected):
     assert integrated_time(1e5 + 1e-3 * oracle.ar1(50_000, 1, rho, (4,))[..., 0]) == pytest.approx(expected, rel=0.1)
 
 
+@pytest.mark.exhaustive
 def test_level_and_power_on_chains():
     def rejections(shift, trials):
         chains = oracle.ar1(1000, 3, 0.8, (trials,)).float()
@@ -162,10 +163,9 @@ def test_the_independent_tests_warn_on_a_chain(test):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"flip_probability": 0.1}, "belongs to bootstrap='markov'"),
+        ({"bootstrap": "rademacher", "flip_probability": 0.1}, "belongs to bootstrap='markov'"),
         ({"bootstrap": "markov", "flip_probability": 0.6}, "at most 0.5"),
         ({"bootstrap": "markov", "flip_probability": 0}, "above 0"),
-        ({}, "chains need bootstrap='markov'"),
     ],
 )
 def test_bad_options(options, message):

@@ -38,6 +38,7 @@ def test_the_level_with_poor_given_modes(light):
     assert sum(result.reject for result in null) <= 20  # a level of 5% exceeds this once in 800 runs
 
 
+@pytest.mark.exhaustive
 def test_level_and_power_with_the_search():
     model = mixture([0.5, 0.5])
     assert sum(se.mode_weight_test(x, model.log_prob).reject for x in model.sample((40, 200))) <= 7

@@ -16,6 +16,7 @@ def test_lkgof(target, case):
     assert "q fits better than p" in str(result)
 
 
+@pytest.mark.exhaustive
 def test_level_and_power_in_mixed_units():
     units, shift = torch.tensor([1e3, 1e-3]), torch.tensor([1.0, 0.0])
 

@@ -1,6 +1,5 @@
 """Every kind of kernel in every function that takes one, against the autograd oracle."""
 
-from stein_ext._util.run import Run
 import pickle
 from functools import cache
 
@@ -13,6 +12,7 @@ from cases import COMPOSITES, COVARIANCE, assert_matches, bump, every_composite,
 
 import stein_ext as se
 from stein_ext._pairs import Pairs
+from stein_ext._util.run import Run
 from stein_ext._util.windows import Window
 from stein_ext.gof import SCORE_TESTS
 
@@ -202,6 +202,7 @@ def test_particles_move_towards_the_model(name, method):
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.script")
 @pytest.mark.parametrize("name", ["whitened", "tilted", "sum", "linear"])
+@pytest.mark.exhaustive
 def test_transforms(name):
     def loss(x):
         return se.ksd(x, 0.3 - x, COMPOSITES[name])

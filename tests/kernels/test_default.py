@@ -36,7 +36,7 @@ def test_every_test_sees_a_fault_in_the_widest_direction(name):
     assert result.reject
     assert isinstance(result.kernel, se.Whitened)
     assert "Whitened(IMQ(" in str(result)
-    assert (result.kernel.c, result.kernel.beta, result.kernel.preconditioner) == (1, -0.5, None)
+    assert (result.kernel.kernel.c, result.kernel.kernel.beta, result.kernel.preconditioner) == (1, -0.5, None)
     with pytest.warns(se.ScalingWarning, match=r"Whitened\(...\)") as caught:
         assert test(x, s, se.RBF()).kernel.__class__ is se.RBF
     assert caught[0].filename == __file__
@@ -97,6 +97,7 @@ def test_right_posteriors_pass(name):
     assert not se.ksd_test(*posterior(name), bootstrap="markov").reject
 
 
+@pytest.mark.exhaustive
 def test_selection_on_a_real_regression():
     x, s = (values.flatten(0, 1) for values in posterior("earnings_nuts"))
     assert (x[se.thin(x, s, 100)].std(0) > 0.8 * x.std(0)).all()

@@ -6,6 +6,7 @@ from scipy.stats import binom, norm
 from torch import nn
 
 import stein_ext as se
+from stein_ext.learned import critics
 
 
 def seeded(seed=1):
@@ -22,7 +23,7 @@ def make_critic(kind, x):
         return se.AffineCritic.fit(x, x.sin())
     if kind == "module":
         return nn.Sequential(nn.Linear(3, 7), nn.Tanh(), nn.Linear(7, 3)).to(x)
-    return se.MLPCritic(3, kind).adopt(se.critics.Units.of(x, x.sin()))
+    return se.MLPCritic(3, kind).adopt(critics.Units.of(x, x.sin()))
 
 
 @pytest.mark.parametrize("kind", [5, (5, 4), "affine", "module"], ids=str)
@@ -65,6 +66,7 @@ def test_lsd_is_differentiable_in_the_points_the_model_and_the_critic(kind):
 
 @pytest.mark.parametrize("penalty", [0.1, 1.0])
 @pytest.mark.parametrize("hidden", [32, (16, 16)], ids=str)
+@pytest.mark.exhaustive
 def test_the_critic_approaches_the_score_difference(penalty, hidden):
     x, mean, variance = torch.randn(30_000, 2), torch.tensor([0.5, -0.3]), torch.tensor([2.0, 0.6])
     # Without validation, which picks the critic of best t and not that of the best objective.
@@ -92,6 +94,7 @@ def test_level(options):
 
 
 @pytest.mark.parametrize("objective", ["mean", "ratio"])
+@pytest.mark.exhaustive
 def test_power_on_laplace_against_gaussian(device, objective):
     laplace = torch.distributions.Laplace(0.0, 0.5**0.5)
     results = [se.lsd_test(laplace.sample((2000, 3)).to(device), torch.neg, objective=objective) for _ in range(6)]

@@ -77,9 +77,9 @@ def test_a_classic_function_trains_and_keeps_a_graph_only_if_needed():
 
 def test_batch_norm_must_be_in_eval_mode():
     net, x = nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 1)), torch.randn(30, 2)
-    for log_prob in net, lambda x: -net(x):
+    for score in se.score_from_log_prob(net), se.score_from_log_prob(lambda x: -net(x)), net:
         with pytest.raises(ValueError, match=r"\.eval\(\)"):
-            se.ksd(x, se.score_from_log_prob(log_prob))
+            se.ksd(x, score)
     assert not net[1].running_mean.any()
     torch.testing.assert_close(se.score_from_log_prob(net.eval())(x), by_autograd(net, x))
 
@@ -103,8 +103,11 @@ def test_images(function):
 
 def test_batches_keep_their_meaning_and_errors_name_the_way():
     images = torch.randn(20, 1, 4, 4)
-    assert se.ksd_squared(images, -images).shape == (20, 1)
-    for function in se.ksd_test, se.witness, partial(se.thin, m=2), se.check:
+    assert se.ksd_squared(images[:, 0], torch.neg).shape == (20,)
+    assert se.ksd(torch.randn(2, 3, 20, 2), torch.neg).shape == (2, 3)
+    with pytest.raises(ValueError, match="seems to be of images"):
+        se.ksd(torch.randn(64, 8, 8, 3), torch.neg)
+    for function in se.ksd, se.ksd_test, se.witness, partial(se.thin, m=2), se.check:
         with pytest.raises(ValueError, match="flatten_events"):
             function(images, -images)
     x, score = se.flatten_events(images, torch.neg)
@@ -142,10 +145,11 @@ def test_particles_follow_a_numpy_function():
 
 def test_a_reused_buffer():
     x, y, buffer = torch.randn(9, 2), torch.randn(9, 2), torch.empty(9, 2)
-    got = se.stein_gram(x, lambda points: torch.neg(points, out=buffer), y=y)
+    got = se.stein_gram(x, lambda points: buffer.copy_(-points), y=y)
     assert torch.equal(got, se.stein_gram(x, -x, y=y, score_y=-y))
 
 
+@pytest.mark.exhaustive
 def test_jax():
     program = """
 import jax, jax.numpy as jnp, numpy as np, stein_ext as se
@@ -191,10 +195,9 @@ class Flow(nn.Module):
         return -2 * x.square().sum(1)
 
 
-def test_a_flow_module_is_ambiguous_and_its_score_pickles():
+def test_a_flow_module_gives_its_log_prob_and_its_score_pickles():
     x = torch.randn(50, 2)
-    with pytest.warns(UserWarning, match="score_from_log_prob"):
-        se.ksd(x, Flow())
+    assert se.ksd(x, Flow()) == se.ksd(x, -4 * x)
     assert se.ksd(x, pickle.loads(pickle.dumps(se.score_from_log_prob(Flow().log_prob)))) == se.ksd(x, -4 * x)
 
 

@@ -34,6 +34,7 @@ def test_the_map_is_biject_to_and_the_score_has_its_jacobian(name):
 
 
 @pytest.mark.parametrize("name", ["exponential", "beta", "Dirichlet"])
+@pytest.mark.exhaustive
 def test_the_level(name):
     model = MODELS[name][0]
     results = [se.ksd_test(*se.unconstrain(x, model), n_resamples=99) for x in model.sample((200, 100))]

@@ -48,7 +48,7 @@ def test_labels_must_agree(scores, cause):
         ('{\n "0": {"iter": 0, "unconstrained_parameters": [0.5]}\n}', "JSON"),
         (b"\x89HDF\r\n\x1a\n\0\0", "NetCDF"),
         (b"CDF\x01\0\0", "NetCDF"),
-        (gzip.compress(b"1.5\n"), "end its name in .gz"),
+        (gzip.compress(b"1.5\n", mtime=0), "end its name in .gz"),
     ],
 )
 def test_the_message_is_true_of_the_file(tmp_path, text, message):
@@ -93,3 +93,81 @@ def test_files_of_unequal_length(capsys):
     assert run("test")["bootstrap"] == "markov"
     kept = np.r_[50:200, 250:500]
     assert run("thin -m 9 --burn-in 50")["indices"] == kept[se.thin(x[kept], -x[kept], 9)].tolist()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("suffix", ["", ".gz"])
+def test_encodings(encoding, suffix):
+    names = ("Größe", "é", "naïve €")
+    FRAME.set_axis(names, axis=1).to_csv(path := f"x.csv{suffix}", index=False, encoding=encoding)
+    np.save("s.npy", -FRAME)
+    draws = se.read_draws(path, "s.npy")
+    assert draws.names == names
+    assert np.array_equal(draws.rows, FRAME)
+
+
+def read_pair(x, scores, **options):
+    x.to_csv("x.csv", **options)
+    scores.to_csv("s.csv", **options)
+    return se.read_draws("x.csv", "s.csv")
+
+
+def test_case_does_not_hide_another_order():
+    shouted = FRAME.set_axis(list("BAC"), axis=1)
+    with pytest.raises(ValueError, match="columns are in another order"):
+        read_pair(shouted, -FRAME)
+    assert se.ksd(shouted, -FRAME) == se.ksd(FRAME.values, -FRAME[list("bac")].values)
+    assert read_pair(FRAME.rename(columns=str.upper), -FRAME).names == tuple("ABC")
+
+
+@pytest.mark.parametrize("label", [None, "iteration"])
+def test_the_rows_numbers_must_agree_but_for_their_base(label):
+    assert len(read_pair(FRAME, -FRAME.set_axis(range(1, 25)), index_label=label).rows) == 24
+    for first in 5, 24:
+        with pytest.raises(ValueError, match=f"numbered from 0 and from {first}"):
+            read_pair(FRAME, -FRAME.set_axis(range(first, first + 24)), index_label=label)
+
+
+@pytest.mark.parametrize("place", [1, 3])
+@pytest.mark.parametrize("header", [True, False])
+def test_a_column_of_text_is_dropped_wherever_it_stands(place, header):
+    (x := FRAME.copy()).insert(place, "status", ["kept", "two words", "a, b"] * 8)
+    draws = read_pair(x, -FRAME, index=False, header=header)
+    assert np.array_equal(draws.rows, FRAME)
+    assert draws.dropped_columns == ("status" if header else f"column {place + 1}",)
+
+
+def test_a_line_break_within_a_name():
+    named = FRAME.set_axis(["mass\n(kg)", "b", 'the "c"\n\nvalue'], axis=1)
+    assert read_pair(named, -named, index=False).names == tuple(named.columns)
+
+
+def test_ordinary_stan_output_with_scores(tmp_path, capsys):
+    comments = "".join(line for line in DIAGNOSTIC.splitlines(True) if line.startswith("#"))
+    frame = pd.read_csv(diagnostic := DATA / "stan" / "normal_diagnostic.csv", comment="#")
+    frame = frame[[name for name in frame if not name.startswith(("p_", "g_"))]]
+    (path := tmp_path / "output.csv").write_text(comments + frame.to_csv(index=False))
+    frame = frame.iloc[-len(se.read_stan(diagnostic).rows) :]  # past the warm-up
+    parameters = frame[[name for name in frame if not name.endswith("__")]]
+    (-parameters.iloc[:, :-1]).to_csv("s.csv", index=False)
+    np.save("s.npy", -parameters)
+    draws = se.read_draws(path, "s.npy")
+    assert (draws.names, draws.from_stan, draws.divergences) == (tuple(parameters), True, (frame["divergent__"].sum(),))
+    assert np.allclose(draws.rows, parameters)
+    assert np.allclose(se.read_draws(path, "s.csv").rows, parameters.iloc[:, :-1])
+    assert cli.main(["ksd", str(path), "--scores", "s.npy", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["ksd"] == pytest.approx(se.ksd(path, torch.neg).item())
+
+
+def test_chains_in_one_file(capsys):
+    x = np.random.default_rng(2).normal(size=(200, 4, 2))  # draw by draw
+    table = pd.DataFrame(x.reshape(-1, 2), columns=["u", "v"]).assign(chain=np.arange(800) % 4 + 1)
+    draws = read_pair(table, -table[["u", "v"]], index=False)
+    assert np.array_equal(draws.x, x.swapaxes(0, 1))
+    assert torch.equal(draws.score, -draws.x)
+    assert (
+        cli.main(["thin", "x.csv", "--scores", "s.csv", "-m", "5", "--burn-in", "50", "--out", "o.npy", "--json"]) == 0
+    )
+    output = json.loads(capsys.readouterr().out)
+    assert (output["chains"], output["n"]) == (4, 600)
+    assert np.array_equal(table.values[output["indices"], :2], np.load("o.npy"))

@@ -120,7 +120,7 @@ FAULTS = {
     "t,a,b,c\n" + table(label=str): "line 2: column 't' (0, 1, 2, ...) may be an index",
     "a,b\n": "line 1: found no numbers",
     "\n# nothing\n": "has no rows",
-    "0.5,0.5\n".encode("utf-16"): "line 1: this is not UTF-8 text",
+    "0.5,0.5\n".encode("utf-16-le"): "line 1: this is not text, or is UTF-16 without",
 }
 
 

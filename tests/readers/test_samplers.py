@@ -121,6 +121,7 @@ def test_nutpies_stored_gradients(pymc_model, tmp_path, capsys):
     assert "log sigma" in capsys.readouterr().out
 
 
+@pytest.mark.exhaustive
 def test_numpyro():
     numpyro, jax = library("numpyro"), library("jax")
     from numpyro import distributions, infer
@@ -153,6 +154,7 @@ def test_numpyro():
     assert_passes(draws)
 
 
+@pytest.mark.exhaustive
 def test_numpyro_with_a_potential_or_a_discrete_site():
     numpyro, jax = library("numpyro"), library("jax")
     from numpyro import distributions, infer
@@ -293,6 +295,7 @@ def test_data_that_cannot_serve(tmp_path):
             adapter(x)
 
 
+@pytest.mark.exhaustive
 def test_no_sampler_is_imported_unasked():
     program = (
         "import sys, stein_ext; print({'pymc', 'jax', 'pyro', 'emcee', 'xarray', 'matplotlib'} & set(sys.modules))"

@@ -1,6 +1,5 @@
 """Swaps, regularised and gradient-free thinning, and `compress`."""
 
-from stein_ext._util.run import Run
 import inspect
 import json
 
@@ -13,6 +12,7 @@ from cases import CHAINS, recorded
 import stein_ext as se
 from stein_ext import cli
 from stein_ext._pairs import Pairs
+from stein_ext._util.run import Run
 
 
 def ksd_of(chosen, x, s, kernel):

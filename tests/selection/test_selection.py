@@ -81,6 +81,7 @@ def test_weights_beyond_the_landmarks_with_repeats_and_outliers():
     assert (w @ x).abs().max() < 0.05
 
 
+@pytest.mark.exhaustive
 def test_a_burn_in_does_not_stop_the_weights_early():
     x = torch.randn(1200, 4, dtype=torch.float64) + 0.5
     x[:40] = 1000 + 10 * x[:40]

@@ -14,7 +14,7 @@ SMALL_PLAN = [
     trials.Batch(name, 6, 4, sigma, 0, 2) for name, sigma in [("poster", 0.0), ("poster", 2.0), ("published", 0.0)]
 ]
 
-SAVED = DATA / "release" / "progress.json"
+SAVED = DATA / "release/ac52456/progress.json"
 
 
 @pytest.fixture

@@ -11,13 +11,15 @@ from stein_ext._util.inputs import as_level, as_number, check_choice
 from stein_ext._util.memory import check_fits
 from stein_ext._util.warn import warn
 from stein_ext._util.windows import TRIANGLE, Window
+from stein_ext.draws import Draws
+from stein_ext.gof._preamble import check_size, warn_of_rows
 from stein_ext.gof._resampling import multipliers as _multipliers
 from stein_ext.gof._resampling.autocorrelation import MarkovPlan
 from stein_ext.gof._resampling.draws import draws_for, warn_if_powerless
 from stein_ext.gof.results import ResampledResult
 from stein_ext.kernels import Kernel
 
-BootstrapName = Literal["rademacher", "multinomial", "markov"]
+BootstrapName = Literal["auto", "rademacher", "multinomial", "markov"]
 _FEWEST_MULTINOMIAL_POINTS = 25
 
 
@@ -32,10 +34,12 @@ class Bootstrap:
     plan: MarkovPlan | None = None
 
     def __post_init__(self) -> None:
-        check_choice(self.name, "bootstrap", ("rademacher", "multinomial", "markov"))
+        check_choice(self.name, "bootstrap", ("auto", "rademacher", "multinomial", "markov"))
         self.draws, self.alpha = draws_for(self.draws, self.alpha), as_level(self.alpha)
         if self.flip_probability is None:
             return
+        if self.name == "auto":
+            self.name = "markov"
         if self.name != "markov":
             raise ValueError(f"flip_probability belongs to bootstrap='markov', not to {self.name!r}")
         self.flip_probability = as_number(self.flip_probability, "flip_probability")
@@ -44,19 +48,34 @@ class Bootstrap:
 
     @classmethod
     def of_signs(cls, name: Any, draws: int, alpha: float, flip_probability: float | None) -> "Bootstrap":
-        check_choice(name, "bootstrap", ("rademacher", "markov"))
+        check_choice(name, "bootstrap", ("auto", "rademacher", "markov"))
         return cls(name, draws, alpha, flip_probability)
 
     @property
     def details(self) -> dict[str, Any]:
         """For the result."""
         if self.plan is None:
-            return {}
-        return {"flip_probability": self.plan.flip_probability, "autocorrelation_time": self.plan.time}
+            return {"bootstrap": self.name}
+        return {
+            "bootstrap": self.name,
+            "flip_probability": self.plan.flip_probability,
+            "autocorrelation_time": self.plan.time,
+        }
 
     def check_fits(self, n: int, device: torch.device) -> None:
         size = self.draws * ((n if self.name == "multinomial" else n // 8) + 64)
         check_fits(size, device, f"n_resamples={self.draws:,} with {n:,} points")
+
+    def settle(self, are_chains: bool) -> None:
+        if self.name == "auto":
+            self.name = "markov" if are_chains else "rademacher"
+
+    def prepare(self, draws: Draws, *, is_discrete: bool = False) -> None:
+        self.settle(len(draws.lengths) > 1 or draws.from_stan)
+        if self.name == "markov":
+            check_size(min(draws.lengths))
+        warn_of_rows(draws, as_chains=self.name == "markov", may_repeat=is_discrete)
+        self.adapt_to(draws.rows.T, draws.lengths, is_discrete)
 
     def adapt_to(self, columns: Iterable[Tensor], lengths: Sequence[int], may_stay: bool = False) -> None:
         """Each column is a coordinate of the chains, end to end."""
@@ -67,7 +86,7 @@ class Bootstrap:
         if self.name == "multinomial" and n < _FEWEST_MULTINOMIAL_POINTS:
             warn(
                 f"with only {n} points, the multinomial bootstrap rejects a correct sample too often: "
-                'use bootstrap="rademacher".'
+                "use the Rademacher bootstrap."
             )
         elif self.name != "multinomial":  # a draw whose signs are all alike ties with the statistic
             warn_if_powerless((1 - flips) ** (n - len(lengths)) * 0.5 ** (len(lengths) - 1), self.alpha, n)

@@ -1,6 +1,5 @@
 """A model's variables, laid side by side under names that say their scale."""
 
-import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +9,9 @@ from torch import Tensor
 
 from stein_ext._util.checks import is_finite
 from stein_ext._util.inputs import as_real_tensor
-from stein_ext.readers.draws import Draws
+from stein_ext._util.run import Run
+from stein_ext.draws import Draws
+from stein_ext.draws.form import Form, entry_names
 
 
 class Variable(NamedTuple):
@@ -23,7 +24,7 @@ class Variable(NamedTuple):
     def names(self) -> list[str]:
         title, shape = f"{self.scale} {self.name}" if self.scale else self.name, tuple(self.values.shape[2:])
         labels = self.labels if self.labels and tuple(map(len, self.labels)) == shape else map(range, shape)
-        return [f"{title}[{', '.join(map(str, index))}]" if index else title for index in itertools.product(*labels)]
+        return entry_names(title, labels)
 
 
 def as_draws(variables: Sequence[Variable], divergent: Any = None) -> Draws:
@@ -47,7 +48,14 @@ def as_draws(variables: Sequence[Variable], divergent: Any = None) -> Draws:
                 f"the {what} of {names[column]} is not finite at draw {draw} of chain {chain}. A draw that was rounded "
                 "onto its bound does that: sample in float64, or reparametrise"
             )
-    return Draws(x, score.to(x), names).with_divergences(None if divergent is None else np.asarray(divergent).sum(1))
+    counts = None if divergent is None else np.asarray(divergent).sum(1).astype(int)
+    return Draws(x, score, names, divergences=counts)._with(_form=Form("numpy"))
+
+
+def evaluated(draws: Draws) -> Draws:
+    """With the scores themselves, so that they pickle whatever the model is."""
+    scores = draws._scores if draws._scores is not None else draws._evaluated(Run(), "score", False)
+    return draws._with(_scores=scores, model=None)
 
 
 def refuse_discrete(names: Sequence[str]) -> None:

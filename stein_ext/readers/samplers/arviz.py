@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from stein_ext.models import is_model, scores_at
-from stein_ext.readers.draws import Draws, File
-from stein_ext.readers.samplers._variables import Variable, as_draws, refuse_discrete
-from stein_ext.types import Score
+from stein_ext.draws import Draws
+from stein_ext.readers.samplers._variables import Variable, as_draws, evaluated, refuse_discrete
+from stein_ext.types import File, Score
 
 _ADVICE = (
     "Pass the run and its model to from_pymc, or the MCMC object to from_numpyro or from_pyro; or sample with nutpie, "
@@ -49,10 +48,15 @@ def from_arviz(data: Any, score: Score | None = None) -> Draws:
     >>> from_arviz(xarray.DataTree.from_dict({"posterior": posterior}), torch.neg).names
     ('mu',)
     """
+    return evaluated(draws_in(data, score, True))
+
+
+def draws_in(data: Any, score: Any, needs_scores: bool) -> Draws:
+    """Without a `score`, the unconstrained draws and their gradients, if those are stored. Else the posterior."""
     if isinstance(data, str | os.PathLike):
         with _opened(data) as tree:
             try:
-                return from_arviz(tree, score)
+                return draws_in(tree, score, needs_scores)
             except (ValueError, TypeError) as error:
                 raise ValueError(f"{data}: {error}") from error
     posterior, stats = group_of(data, "posterior"), group_of(data, "sample_stats")
@@ -60,23 +64,18 @@ def from_arviz(data: Any, score: Score | None = None) -> Draws:
         raise TypeError(
             f"data must be an InferenceData or a DataTree with a posterior group, not this {type(data).__name__}"
         )
-    if score is None:
-        stored = [stats[name] for name in ("unconstrained_draw", "gradient") if stats is not None and name in stats]
-        if len(stored) < 2 or any(array.size == 0 or array.isnull().all() for array in stored):
-            raise ValueError(f"the data hold no gradients of the log density. {_ADVICE}")
+    stored = [stats[name] for name in ("unconstrained_draw", "gradient") if stats is not None and name in stats]
+    if score is None and len(stored) == 2 and not any(array.size == 0 or array.isnull().all() for array in stored):
         x, gradient = (by_chain(array).values for array in stored)
         names = map(str, labels_of(stored[0])[0])
         variables = [Variable(_with_its_scale(name), "", x[..., k], gradient[..., k]) for k, name in enumerate(names)]
         return as_draws(variables, divergent_draws(data))
+    if score is None and needs_scores:
+        raise ValueError(f"the data hold no gradients of the log density. {_ADVICE}")
     arrays = {str(name): by_chain(array) for name, array in posterior.items()}
     refuse_discrete([name for name, array in arrays.items() if array.dtype.kind != "f"])
-    points = as_draws(
-        [Variable(name, "", array.values, array.values, labels_of(array)) for name, array in arrays.items()]
-    )
-    scores = scores_at(points.x.flatten(0, 1), score, "auto") if is_model(score) else scores_at(points.x, score, "auto")
-    divergent = divergent_draws(data)
-    draws = Draws(points.x, scores.detach().reshape(points.x.shape), points.names)
-    return draws.with_divergences(None if divergent is None else divergent.sum(1))
+    variables = [Variable(name, "", array.values, array.values, labels_of(array)) for name, array in arrays.items()]
+    return Draws(as_draws(variables, divergent_draws(data))._with(_scores=None), score)
 
 
 def _with_its_scale(name: str) -> str:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from stein_ext.readers.draws import Draws
+from stein_ext.draws import Draws
 from stein_ext.readers.stan import read_stan
 
 
@@ -36,7 +36,7 @@ def from_cmdstanpy(fit: Any) -> Draws:
         name = f"{stem}[{','.join(indices)}]" if indices else stem
         values = constrained[:, :, columns.index(name)].T if name in columns else None
         names.append(_scale(draws.x[..., k].numpy(), values) + name)
-    return draws._replace(names=tuple(names)).with_divergences(draws.divergences)
+    return Draws(draws, names=names)
 
 
 def _scale(free: np.ndarray, values: np.ndarray | None) -> str:

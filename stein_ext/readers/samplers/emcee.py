@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from stein_ext._util.inputs import as_count, as_real_tensor
-from stein_ext.models import is_model, scores_at
-from stein_ext.readers.draws import Draws
+from stein_ext._util.inputs import as_count
+from stein_ext.draws import Draws
+from stein_ext.models import is_model
+from stein_ext.readers.samplers._variables import evaluated
 from stein_ext.types import Model
 
 
@@ -31,9 +32,8 @@ def from_emcee(sampler: Any, score: Model, *, discard: int | None = None, thin: 
     discard = steps // 2 if discard is None else as_count(discard, "discard", 0)
     if discard + (thin := as_count(thin, "thin")) > steps:
         raise ValueError(f"the sampler has run {steps:,} steps, and discard={discard:,} leaves none")
-    x = as_real_tensor(sampler.get_chain(discard=discard, thin=thin), "the chain").transpose(0, 1).contiguous()
-    scores = scores_at(x.flatten(0, 1).clone(), score, "auto").detach().reshape(x.shape)
-    return Draws(x, scores, _names(getattr(sampler, "parameter_names", None), x.shape[2]))
+    x = sampler.get_chain(discard=discard, thin=thin).swapaxes(0, 1).copy()
+    return evaluated(Draws(x, score, _names(getattr(sampler, "parameter_names", None), x.shape[2])))
 
 
 def _names(places: dict[str, Any] | None, d: int) -> tuple[str, ...] | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from stein_ext.readers.draws import Draws
+from stein_ext.draws import Draws
 from stein_ext.readers.samplers._variables import Variable, as_draws, refuse_discrete, scale_of
 
 _DRAWS_AT_ONCE = 64  # each holds the model's whole data

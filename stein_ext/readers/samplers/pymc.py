@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from stein_ext._util.random import draw_seed
-from stein_ext.readers.draws import Draws
+from stein_ext.draws import Draws
 from stein_ext.readers.samplers._variables import Variable, as_draws, refuse_discrete
 from stein_ext.readers.samplers.arviz import PYMC_SCALES, by_chain, divergent_draws, group_of, labels_of
 

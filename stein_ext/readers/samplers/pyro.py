@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stein_ext.readers.draws import Draws
+from stein_ext.draws import Draws
 from stein_ext.readers.samplers._variables import Variable, as_draws, refuse_discrete, scale_of
 
 
@@ -63,4 +63,4 @@ def from_pyro(mcmc: Any) -> Draws:
         [Variable(name, scales.get(name, ""), stacked(points, k), stacked(scores, k)) for k, name in enumerate(names)]
     )
     counts = [len(each["divergences"]) for each in mcmc._diagnostics if each and "divergences" in each]
-    return draws.with_divergences(counts) if len(counts) == chains else draws
+    return Draws(draws, divergences=counts) if len(counts) == chains else draws

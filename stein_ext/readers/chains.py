@@ -1,0 +1,50 @@
+"""The chains of several files, as one sample."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from stein_ext.draws import Draws
+from stein_ext.types import File
+
+
+def join(paths: Sequence[File], parts: Sequence[Draws]) -> Draws:
+    """The files must be different chains of one model."""
+    if not parts:
+        raise ValueError("no file was given")
+    first, named = parts[0], next((part for part in parts if part.names), parts[0])
+    for index, (path, part) in enumerate(zip(paths, parts, strict=True)):
+        if part.from_stan != first.from_stan or (part.names and part.names != named.names):
+            raise ValueError(f"{path} and {paths[0]} have different columns, so they are not chains of one model")
+        if part.rows.shape[1] != first.rows.shape[1]:
+            raise ValueError(
+                f"chains must have the same columns, but {path} has {describe(part.rows)} and {paths[0]} has "
+                f"{describe(first.rows)}"
+            )
+        if (part._scores is None) != (first._scores is None):
+            raise ValueError(f"only one of {path} and {paths[0]} holds scores")
+        for other, earlier in zip(paths, parts[:index], strict=False):
+            if torch.equal(part.rows, earlier.rows):
+                raise ValueError(f"{path} holds the same draws as {other}")
+    if len(parts) == 1:
+        return first
+    lengths = tuple(length for part in parts for length in part.lengths)
+    counts = tuple(count for part in parts for count in part.divergences or ())
+    places, start = [], 0
+    for part in parts:
+        places.append(start + (torch.arange(len(part.rows)) if part._places is None else part._places))
+        start += len(part.rows)
+    return named._with(
+        rows=torch.cat([part.rows for part in parts]),
+        _scores=None if first._scores is None else torch.cat([part.scores for part in parts]),
+        lengths=lengths,
+        divergences=counts if len(counts) == len(lengths) else None,
+        dropped_columns=tuple(dict.fromkeys(name for part in parts for name in part.dropped_columns)),
+        _places=torch.cat(places) if any(part._places is not None for part in parts) else None,
+    )
+
+
+def describe(array: Tensor) -> str:
+    chains = f"{len(array):,} chains of " if array.ndim == 3 and len(array) > 1 else ""
+    return f"{chains}{array.shape[-2]:,} rows and {array.shape[-1]:,} columns"
