@@ -97,8 +97,8 @@ Field(Value Struct::*, Keyword) -> Field<Struct, Value, Keyword>;
     &S::name, py::arg(#name) = decltype(S::name) {} \
   }
 
-// A struct that Python fills by keyword. It is local to the module, so that a second build, such as
-// the tests' emulator, can be loaded too.
+// A struct that Python fills by keyword, or in order where it has no time for that. It is local to
+// the module, so that a second build, such as the tests' emulator, can be loaded too.
 template <class Struct, class... Values, class... Keywords>
 void bind_struct(py::module_& module, const char* name, Field<Struct, Values, Keywords>... fields) {
   const auto fill = [members = std::tuple(fields.member...)](Values... values) {
@@ -107,7 +107,7 @@ void bind_struct(py::module_& module, const char* name, Field<Struct, Values, Ke
     return result;
   };
   py::class_<Struct> type(module, name, py::module_local());
-  type.def(py::init(fill), py::kw_only(), fields.keyword...);
+  type.def(py::init(fill), fields.keyword...);
   (type.def_property(
        fields.keyword.name,
        [member = fields.member](Struct& self) -> Values& { return self.*member; },
@@ -179,10 +179,13 @@ void bind_structs(py::module_& module) {
   }
 }
 
+constexpr Index kAlignment = 64;
+
+Address aligned(Address address) { return (address + kAlignment - 1) / kAlignment * kAlignment; }
+
 // A small CPU job from start to finish, in memory of its own: Python would take longer over the
 // steps than the kernels do.
 void run_at_once(const Backend& backend, Problem problem, Job job, const Context& context) {
-  constexpr Index kAlignment = 64;
   const bool is_square = problem.owners.x == problem.sources.x &&
                          problem.owners.score == problem.sources.score &&
                          problem.owners.n == problem.sources.n;
@@ -197,13 +200,23 @@ void run_at_once(const Backend& backend, Problem problem, Job job, const Context
   const std::unique_ptr<char[]> memory(new char[bytes]);
   Address next = reinterpret_cast<Address>(memory.get());
   for (int i = 0; i < 4; ++i) {
-    *parts[i] = (next + kAlignment - 1) / kAlignment * kAlignment;
+    *parts[i] = aligned(next);
     next = *parts[i] + sizes[i];
   }
   if (is_square) problem.sources.workspace = problem.owners.workspace;
   backend.prepare(problem, Side::owners, {0, problem.owners.n}, context);
   if (!is_square) backend.prepare(problem, Side::sources, {0, problem.sources.n}, context);
   backend.run(problem, job, context);
+}
+
+// Likewise. Returns whether it is done, and not declined.
+bool compact_at_once(const Backend& backend, CompactJob job, const Context& context) {
+  const std::unique_ptr<char[]> memory(new char[backend.compact_bytes(job, context) + kAlignment]);
+  job.scratch = aligned(reinterpret_cast<Address>(memory.get()));
+  Index step = 0;
+  do step = backend.compact(job, step, context);
+  while (step > 0);
+  return step == kDone;
 }
 
 template <class Result, class... Arguments>
@@ -266,6 +279,7 @@ void bind(py::module_& module) {
   bind_call(backend, "product", &Backend::product);
   bind_call(backend, "compact_bytes", &Backend::compact_bytes);
   bind_call(backend, "compact", &Backend::compact);
+  backend.def("compact_at_once", compact_at_once, py::call_guard<py::gil_scoped_release>());
 
   module.def("cpu_backends", cpu_backends);
   module.def("prefer_huge_pages", prefer_huge_pages);

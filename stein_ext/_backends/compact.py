@@ -55,21 +55,9 @@ class Compact:
     def _job(self, task: Task, out: Tensor, length: float, upstream: float = 1.0) -> Any:
         goal, x, score, profile, gain, _, _, statistic, _, at, weights = task
         _, n, d = x.shape
-        job = self._module.CompactJob(
-            goal=self._goals[goal],
-            statistic=self._statistics[statistic],
-            n=n,
-            d=d,
-            is_double=x.dtype == torch.float64,
-            profile=self._profiles[profile.name],
-            beta=profile.beta,
-            gain=gain,
-            length=length,
-            upstream=upstream,
-            x=x.data_ptr(),
-            score=score.data_ptr(),
-            out=out.data_ptr(),
-        )
+        kinds, is_double = (self._goals[goal], self._statistics[statistic]), x.dtype == torch.float64
+        kernel, arrays = (self._profiles[profile.name], profile.beta, gain, length), (x.data_ptr(), score.data_ptr())
+        job = self._module.CompactJob(*kinds, n, d, is_double, *kernel, upstream, *arrays, out.data_ptr())
         if at is not None:
             job.at, job.m = at.data_ptr(), at.shape[1]
         if weights is not None:
@@ -98,6 +86,7 @@ class CpuCompact(Compact):
     _FEWEST_GRADIENT_COLUMNS = 6  # below this, vectors along d are mostly padding
     _FEWEST_BATCH_COLUMNS = 128  # below this, the tiles take many problems faster than a loop does
     _MOST_STEP_WORK = 3e10  # a block's pairs times d, or one step would keep Ctrl-C waiting
+    _MOST_VALUES_AT_ONCE = 8192  # of x, up to which Python's share of the steps would show
     _FEWEST_DISTANCE_ROWS, _FEWEST_DISTANCE_COLUMNS = 8, 24  # at which products beat direct differences
 
     def _is_faster(self, call: Call) -> bool:
@@ -126,6 +115,8 @@ class CpuCompact(Compact):
             return None
         out, context = _output(task), self._streams.context()
         job = self._job(task, out, length, upstream)
+        if not progress and task.at is None and task.x.numel() <= self._MOST_VALUES_AT_ONCE:
+            return out if kernels.compact_at_once(job, context) else None
         scratch = out.new_empty(size := kernels.compact_bytes(job, context), dtype=torch.uint8)
         job.scratch = scratch.data_ptr()
         if size > 2**22:

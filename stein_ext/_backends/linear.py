@@ -136,7 +136,7 @@ class Moments(Twin):
             if moments is not None:
                 yield items, rows, self.product(features(rows), moments)
             for columns in slices(min(window.columns, rows.stop - window.least_lag), 2 * size, passed):
-                place = Place(items, rows, columns, self._centre)
+                place = Place(items, rows, columns, self._centre, {})
                 yield items, rows, self._times_u(problem.part(*place[:3]), place, draws(items, columns), window)
             progress.advance(rows.stop - rows.start)
 

@@ -19,6 +19,7 @@ ENGINES: dict[str, Callable[[Native], Any]] = {
     "the tiles": lambda native: native,
 }
 _TWIN, _FIRST = Twin(), Family()  # the latter shows whether a GPU's kernels run at all
+_CPU = torch.device("cpu")
 _warned: set[str] = set()
 
 
@@ -26,13 +27,17 @@ def plan(call: Call) -> Any:
     """The first engine that serves the call. That is the twin if no other does, and None for a short cut."""
     if call.backend not in ("auto", "native", "torch"):
         raise ValueError(f"backend must be one of 'auto', 'native', 'torch', not {call.backend!r}")
-    if call.backend != "torch" and call.profile.name and _accepts(call, why_not_native(device := call.device)):
-        native = _native(device)
-        for engine_of in ENGINES.values():
-            if (engine := engine_of(native)).serves(call) and (
-                device.type != "cuda" or _accepts(call, _gpu_fault(device.index, Family.of(call)))
-            ):
-                return engine
+    device = call.device
+    on_cpu = device == _CPU  # the usual case, where a small call has little time
+    if call.backend != "torch" and call.profile.name:
+        objection = loader.native_module()[1] if on_cpu else why_not_native(device)
+        if not objection or _accepts(call, objection):
+            native = _native(device)
+            for engine_of in ENGINES.values():
+                if (engine := engine_of(native)).serves(call) and (
+                    on_cpu or device.type != "cuda" or _accepts(call, _gpu_fault(device.index, Family.of(call)))
+                ):
+                    return engine
     return None if call.is_short_cut else call.profile.twin or _TWIN
 
 

@@ -19,15 +19,22 @@ FLOAT32_PRODUCTS, FLOAT32_POINTS = 48.0, 17_000.0
 FLOAT64_PRODUCTS = {torch.float32: 3e6, torch.float64: 3e2}  # by the dtype whose promise is to be kept
 
 
+Factors = tuple[float, float]  # of the slope and the curvature
+
+
 class Derivatives(NamedTuple):
     value: Tensor  # φ
     slope: Tensor  # -2φ′
     curvature: Tensor  # -4φ″
 
 
-def stein_value(phi: Derivatives, scores: Tensor, cross: Tensor, metric: Tensor) -> Tensor:
+def stein_value(phi: Derivatives, scores: Tensor, cross: Tensor, metric: Tensor, factors: Factors = (1, 1)) -> Tensor:
     """u, from scores = sᵀt, cross = (s - t)ᵀm + tr(precision) and metric = |m|², where m = precision (x - y)."""
-    return (phi.value * scores).addcmul_(phi.slope, cross).addcmul_(phi.curvature, metric)
+    return (
+        (phi.value * scores)
+        .addcmul_(phi.slope, cross, value=factors[0])
+        .addcmul_(phi.curvature, metric, value=factors[1])
+    )
 
 
 class Profile:
@@ -40,6 +47,10 @@ class Profile:
 
     def derivatives(self, r: Tensor) -> Derivatives:
         raise NotImplementedError
+
+    def factored(self, r: Tensor) -> tuple[Derivatives, Factors]:
+        """The same, short of any factors that would cost a pass over a tile."""
+        return self.derivatives(r), (1, 1)
 
     def twist(self, r: Tensor) -> Tensor | float:
         """2φ‴ / φ″."""

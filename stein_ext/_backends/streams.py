@@ -1,6 +1,7 @@
 """Where the compiled kernels run: on torch's threads, or on its current stream."""
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,6 +13,11 @@ _ANYWHERE = nullcontext()
 _raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
 
 
+@cache
+def _host_context(module: Any, threads: int) -> Any:
+    return module.Context(threads=threads, **openmp.entry_points())
+
+
 class Streams:
     def __init__(self, module: Any, device: torch.device) -> None:
         self._module, self._index = module, device.index
@@ -20,7 +26,7 @@ class Streams:
     def context(self) -> Any:
         if self.exist:
             return self._module.Context(threads=1, device=self._index, stream=_raw_stream(self._index))
-        return self._module.Context(threads=openmp.threads(), **openmp.entry_points())
+        return _host_context(self._module, openmp.threads())
 
     def on_device(self) -> AbstractContextManager[Any]:
         is_elsewhere = self.exist and torch.cuda.current_device() != self._index

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from stein_ext._backends.problem import Problem, Sample
-from stein_ext._backends.tiles import Crowded
+from stein_ext._backends.tiles import Crowded, Unit
 from stein_ext._util.progress import Progress
 from stein_ext._util.ranges import slices
 from stein_ext._util.spacing import robust_centre
 from stein_ext._util.waits import settle
 from stein_ext._util.windows import Window, pairs_in, tiles_in
+
+_MOST_KEPT_VALUES = 2**19
 
 
 class Place(NamedTuple):
@@ -23,6 +25,17 @@ class Place(NamedTuple):
     rows: slice
     columns: slice
     centre: Tensor  # of its items' whole samples
+    known: dict[Any, Unit]  # of earlier tiles of those items
+
+    def units(self, problem: Problem) -> tuple[Unit, Unit]:
+        """Of the tile's own problem. Preparing the points costs about as much as pairing them, so some are kept."""
+        known, found = {} if torch.is_grad_enabled() else self.known, []
+        for is_column, (sample, part) in enumerate([(problem.rows, self.rows), (problem.columns, self.columns)]):
+            key = (is_column, part.start, part.stop)
+            found.append(unit := known.get(key) or Unit(problem, sample, self.centre, bool(is_column)))
+            if not is_column or len(known) * unit.s.numel() < _MOST_KEPT_VALUES:
+                known[key] = unit
+        return found[0], found[1]
 
 
 def places(problem: Problem, progress: Progress, window: Window | None = None) -> Iterator[Place]:
@@ -36,10 +49,12 @@ def places(problem: Problem, progress: Progress, window: Window | None = None) -
     # Once glibc has freed a block this large, it keeps smaller temporaries and saves their page faults.
     torch.empty(2**24, dtype=torch.uint8, device="cpu")
     for items in slices(batch, max(1, side * side // (min(n, side) * min(m, side)))):
+        known: dict[Any, Unit] = {}
         for i, blocks in tiles_in(n, m, side, window):
             for j in blocks:
-                yield Place(items, i, j, centres[items])
+                yield Place(items, i, j, centres[items], known)
                 progress.advance(len(range(batch)[items]) * pairs_in(range(n)[i], range(m)[j], window))
+            known.pop((0, i.start, i.stop), None)
 
 
 class Sweep(NamedTuple):

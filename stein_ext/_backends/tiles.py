@@ -1,7 +1,8 @@
 """The torch backend's tile: each pair's sums from matrix products, or from differences where those would cancel."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,21 +23,40 @@ def dot(a: Tensor, b: Tensor) -> Tensor:
     return (a * b).sum(-1, keepdim=True)
 
 
-class Unit(NamedTuple):
+class Unit:
     """Points at unit bandwidth around the centre: as given, whitened, times the precision, and their scores."""
 
-    given: Tensor
-    w: Tensor
-    p: Tensor
-    s: Tensor
-
-    @classmethod
-    def of(cls, problem: Problem, sample: Sample, centre: Tensor) -> "Unit":
-        given, length = sample.x.double(), problem.length
-        w = p = centred = (given - centre) / length
+    def __init__(self, problem: Problem, sample: Sample, centre: Tensor, is_column: bool) -> None:
+        self.given, self.s, self._is_column = sample.x.double(), sample.score * problem.length, is_column
+        self.w = self.p = centred = (self.given - centre) / problem.length
         if metric := problem.metric:
-            w, p = metric.apply(metric.whitener, centred), metric.apply(metric.precision, centred)
-        return cls(given, w, p, sample.score * length)
+            self.w, self.p = metric.apply(metric.whitener, centred), metric.apply(metric.precision, centred)
+        self.norms = dot(self.w, self.w)
+        self.image_norms = dot(self.p, self.p) if metric else self.norms
+        self.largest = self.norms.maximum(self.image_norms).max().item()
+        self._features: dict[Any, Tensor] = {}
+
+    @cached_property
+    def largest_score(self) -> float:
+        return self.s.abs().max().item()
+
+    def features(self, product: Any, dtype: torch.dtype, trace: Tensor | int = 0) -> Tensor:
+        """A row's and a column's multiply to a pair's "r", "metric", "scores", or (a, b) for its cross term."""
+        if (product, dtype) not in self._features:
+            self._features[product, dtype] = self._made(product, trace).to(dtype)
+        return self._features[product, dtype]
+
+    def _made(self, product: Any, trace: Tensor | int) -> Tensor:
+        if product == "scores":
+            return self.s
+        if product in ("r", "metric"):
+            vectors, own = (self.w, self.norms) if product == "r" else (self.p, self.image_norms)
+            parts = [vectors if self._is_column else -2 * vectors]
+        else:
+            s = self.s if product[not self._is_column] else 0 * self.s
+            parts, own = ([-self.p, -s], dot(s, self.p)) if self._is_column else ([s, self.p], dot(s, self.p) + trace)
+        # Each side's own term meets a column of ones.
+        return torch.cat([*parts, *[own, torch.ones_like(own)][:: -1 if self._is_column else 1]], 2)
 
 
 class Tile:
@@ -45,40 +65,34 @@ class Tile:
     With `for_vectors`, it is ready to sum multiples of m, which cancel sooner than the pairs' sums do. Autograd does.
     """
 
-    def __init__(self, problem: Problem, centre: Tensor, for_vectors: bool = False) -> None:
+    def __init__(self, problem: Problem, x: Unit, y: Unit, for_vectors: bool = False) -> None:
         self.problem, profile, (_, n, d), dtype = problem, problem.profile, problem.rows.x.shape, problem.rows.x.dtype
-        x, y = self.x, self.y = Unit.of(problem, problem.rows, centre), Unit.of(problem, problem.columns, centre)
-        norms = dot(x.w, x.w), dot(y.w, y.w)
-        image_norms = (dot(x.p, x.p), dot(y.p, y.p)) if problem.metric else norms
-        for_vectors, largest = for_vectors or torch.is_grad_enabled(), torch.cat([*norms, *image_norms], 1).max().item()
+        self.x, self.y, for_vectors, largest = x, y, for_vectors or torch.is_grad_enabled(), max(x.largest, y.largest)
         is_narrow = (
             profile.holds_in_float32
             and dtype == torch.float32
             and not for_vectors
             and n * problem.columns.n > _FEWEST_FLOAT32_PAIRS
             and largest <= profile.trusted_norm(FLOAT32_PRODUCTS, d)
-            and torch.cat([x.s, y.s], 1).abs().max().item() < 1e10
+            and max(x.largest_score, y.largest_score) < 1e10
         )
         self._dtype = torch.float32 if is_narrow else torch.float64
-        self.r = self._products(-2 * x.w, y.w, *norms).clamp_(min=0)
-        self.metric = self._products(-2 * x.p, y.p, *image_norms).clamp_(min=0) if problem.metric else self.r
+        self.r = self._product("r").clamp_(min=0)
+        self.metric = self._product("metric").clamp_(min=0) if problem.metric else self.r
         # Products lose digits in proportion to the norms, so close pairs far out subtract the inputs as given.
         reach, self._close = profile.trusted_norm(FLOAT64_PRODUCTS[dtype], d), torch.empty(0, 3, dtype=torch.long)
-        if for_vectors or not 2 * largest <= reach:
-            trusted = norms[0] + norms[1].mT <= reach * (1 + profile.sensitivity * self.r)
+        if for_vectors or not (2 * x.largest <= reach and 2 * y.largest <= reach):
+            trusted = x.norms + y.norms.mT <= reach * (1 + profile.sensitivity * self.r)
             if for_vectors:
-                trusted &= image_norms[0] + image_norms[1].mT <= _MOST_CANCELLATION[dtype] * self.metric
+                trusted &= x.image_norms + y.image_norms.mT <= _MOST_CANCELLATION[dtype] * self.metric
             self._close = trusted.logical_not_().nonzero()
         if torch.is_grad_enabled() and n > 1 and len(self._close) * d > _MOST_RECORDED_DIFFERENCES:
             raise Crowded
         for pairs, delta, m in self._differences():
             self.metric[pairs], self.r[pairs] = dot(m, m)[:, 0], dot(delta, m)[:, 0].clamp(min=0)
 
-    def _products(self, rows: Tensor, columns: Tensor, row_terms: Tensor, column_terms: Tensor) -> Tensor:
-        """rowᵀcolumn plus a term of each, in one product."""
-        rows = torch.cat([rows, row_terms, torch.ones_like(row_terms)], 2)
-        columns = torch.cat([columns, torch.ones_like(column_terms), column_terms], 2)
-        return rows.to(self._dtype) @ columns.to(self._dtype).mT
+    def _product(self, product: Any, trace: Tensor | int = 0) -> Tensor:
+        return self.x.features(product, self._dtype, trace).bmm(self.y.features(product, self._dtype).mT)
 
     def _differences(self) -> Iterator[tuple[tuple[Tensor, ...], Tensor, Tensor]]:
         """Some close pairs' item, row and column, their x - y and their m."""
@@ -89,19 +103,18 @@ class Tile:
             yield pairs, delta, self.problem.times_precision(delta)
 
     def scores(self) -> Tensor:
-        return self.x.s.to(self._dtype) @ self.y.s.to(self._dtype).mT
+        return self._product("scores")
 
     def cross(self, a: bool = True, b: bool = True) -> Tensor:
         """b sᵀm - a tᵀm + ab tr(precision)."""
-        (_, _, p, s), (_, _, q, t), trace = self.x, self.y, self.problem.trace * (a and b)
-        s, t = s if b else 0 * s, t if a else 0 * t
-        cross = self._products(torch.cat([s, p], 2), -torch.cat([q, t], 2), dot(s, p) + trace, dot(t, q))
+        cross = self._product((a, b), trace := self.problem.trace * (a and b))
         for (item, i, j), _, m in self._differences():
-            cross[item, i, j] = dot(s[item, i] - t[item, j], m)[:, 0] + trace
+            cross[item, i, j] = dot(b * self.x.s[item, i] - a * self.y.s[item, j], m)[:, 0] + trace
         return cross
 
     def values(self) -> Tensor:
-        return stein_value(self.problem.profile.derivatives(self.r), self.scores(), self.cross(), self.metric)
+        phi, factors = self.problem.profile.factored(self.r)
+        return stein_value(phi, self.scores(), self.cross(), self.metric, factors)
 
     def terms(self) -> list[Tensor]:
         """The base kernel, and the four summands of u."""

@@ -31,7 +31,7 @@ class Twin:
     """The reference for each kernel. Sums come back in float64."""
 
     def tile(self, problem: Problem, place: Place, for_vectors: bool = False) -> Any:
-        return Tile(problem, place.centre, for_vectors)
+        return Tile(problem, *place.units(problem), for_vectors)
 
     def product(self, a: Tensor, b: Tensor) -> Tensor:
         return a @ b
@@ -134,7 +134,7 @@ class Twin:
         """
         sums, (off_diagonal, a, b, _) = RowGradients.zeros(problem), pull
         for place in places(problem, progress):
-            (items, rows, columns, _), tile = place, self.tile(problem.part(*place[:3]), place, for_vectors=True)
+            (items, rows, columns, *_), tile = place, self.tile(problem.part(*place[:3]), place, for_vectors=True)
             r, scores, cross, metric, s, t = tile.r, tile.scores(), tile.cross(a, b), tile.metric, tile.x.s, tile.y.s
             weight = torch.ones_like(r)
             if weights is not None:

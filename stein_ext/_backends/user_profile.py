@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from stein_ext._backends.jets import Scaled, by_chain_rule
-from stein_ext._backends.profiles import Derivatives, Profile
+from stein_ext._backends.profiles import Derivatives, Factors, Profile
 from stein_ext._util.autograd import leaves_of
 
 _PROBES = [0.0, 1e-100, 1e-50, *(10 ** (power / 2) for power in range(-24, 17))]
@@ -68,6 +68,11 @@ class UserProfile(Profile):
     def derivatives(self, r: Tensor) -> Derivatives:
         value, first, second = self._scaled(r)
         return Derivatives(value.whole(), first.times(Scaled(-2.0)).whole(), second.times(Scaled(-4.0)).whole())
+
+    def factored(self, r: Tensor) -> tuple[Derivatives, Factors]:
+        value, first, second = self._scaled(r)
+        tensors = (Scaled(1.0, each.tensor).whole() for each in (first, second))
+        return Derivatives(value.whole(), *tensors), (-2 * first.number, -4 * second.number)
 
     def by_autograd(self, r: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """φ, φ′ and φ″. They are differentiable where gradients are on."""

@@ -15,7 +15,8 @@ _DTYPES = torch.float32, torch.float64
 
 
 def _is_like(tensor: Tensor, x: Tensor, shape: tuple[int, ...]) -> bool:
-    return tensor.shape == shape and tensor.dtype == x.dtype and tensor.device == x.device
+    is_beside = tensor.is_cpu if x.is_cpu else tensor.device == x.device
+    return is_beside and tensor.shape == shape and tensor.dtype == x.dtype
 
 
 def compactly(

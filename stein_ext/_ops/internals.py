@@ -40,7 +40,7 @@ def _find() -> Private | None:
         def is_unobserved(arguments: list[Any]) -> bool:
             records = torch.is_grad_enabled()
             for each in arguments:
-                if isinstance(each, torch.Tensor) and (
+                if hasattr(each, "requires_grad") and (  # which is far quicker than isinstance
                     (records and each.requires_grad) or keys_of(each).raw_repr() not in tensors
                 ):
                     return False

@@ -34,7 +34,7 @@ def _median_root(squares: Tensor) -> Tensor:
 
 
 def _median_on_a_device(squares: Tensor) -> Tensor:
-    """With no look at the values. Where over half are zero, it is that of the rest."""
+    """Without reading a value. Where over half are zero, it is that of the rest."""
     count, zeros = squares.shape[1], (squares == 0).sum(1, keepdim=True)
     ends = torch.where(zeros > count // 2, zeros, 0) + count
     middles = torch.cat([ends - 1, ends], 1).div_(2, rounding_mode="floor").clamp_(max=count - 1)

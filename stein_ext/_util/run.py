@@ -16,8 +16,9 @@ class Run(NamedTuple):
     @classmethod
     def of(cls, backend: Any, progress: Any = False, check_finite: Any = True) -> "Run":
         """From a user's arguments."""
-        if check_finite is not True:
-            check_choice(check_finite, "check_finite", (True, False))
+        if progress is None and check_finite is True and type(backend) is str and backend == "auto":
+            return _USUAL
+        check_choice(check_finite, "check_finite", (True, False))
         check_choice(backend, "backend", ("auto", "native", "torch"))
         check_choice(progress, "progress", (None, True, False))
         return cls(backend, progress, check_finite)
@@ -28,3 +29,6 @@ class Run(NamedTuple):
 
     def bar(self, label: str, total: float = 0) -> Progress:
         return Progress(label, self.progress, total)
+
+
+_USUAL = Run("auto", None, True)

@@ -1,4 +1,4 @@
-"""Each look at a value on a GPU waits for the card, so a call notes its checks and takes them in one look.
+"""Reading a value from a GPU waits for the card, so a call notes its checks and reads them all at once.
 
 If one fails, the call runs again with every check in its place, to name the cause or take the slower way.
 """
@@ -88,7 +88,7 @@ def needs_scope(x: Tensor, check_finite: bool) -> bool:
 
 
 def waiting_once(compute: Callable[[], Any], x: Tensor, check_finite: bool = True) -> Any:
-    """Without `check_finite` it never waits, and what a look would have refused or rescued gives a NaN."""
+    """Without `check_finite` it never waits, and what a check would have refused or rescued gives a NaN."""
     _current.scope = scope = _Scope(check_finite, is_remote(x))
     try:
         try:

@@ -3,8 +3,10 @@
 import sys
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -18,6 +20,7 @@ from stein_ext.models.rbm import GaussBernRBM
 from stein_ext.models.scores import check_distribution, in_any_precision, is_distribution, score_function
 
 Attempt = tuple[Callable[[Tensor], Any], Form]
+_passed: WeakValueDictionary[int, Any] = WeakValueDictionary()  # so that a training loop is checked only once
 
 
 class FirstThatWorks:
@@ -134,8 +137,11 @@ class Scorer:
         """The same, once the model is seen to treat each row alone."""
         scores = self(rows, keeps_graph=keeps_graph)
         is_sure = is_distribution(self._model) or type(self._model) is GaussBernRBM
-        if not is_sure and is_concrete(scores):
-            check_rows_apart(self._at_once, rows, scores, self._name)
+        if is_sure or not is_concrete(scores) or _passed.get(id(self._model)) is self._model:
+            return scores
+        if check_rows_apart(self._at_once, rows, scores, self._name):
+            with suppress(TypeError):  # it takes no weak reference
+                _passed[id(self._model)] = self._model
         return scores
 
     def _at_once(self, rows: Tensor) -> Tensor:

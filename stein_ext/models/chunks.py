@@ -93,18 +93,23 @@ class _Recomputed(torch.autograd.Function):
         return None, None, None, torch.cat(parts, -2) if parts else None, *totals
 
 
-def check_rows_apart(function: RowFunction, x: Tensor, scores: Tensor, name: str) -> None:
-    """The last rows, scored by themselves and in reverse, must get the scores that they had among all."""
+def check_rows_apart(function: RowFunction, x: Tensor, scores: Tensor, name: str) -> bool:
+    """The last rows, scored by themselves and in reverse, must get the scores that they had among all.
+
+    Returns whether that has shown anything.
+    """
     n, d = x.shape[-2:]
     # A function of one point may index as many rows as there are columns.
     for count in min(_PROBED_ROWS, n // 2), min(d, n - 1):
         rows = x.detach()[..., n - count :, :].flip(-2)
         if count and (alone := _or_none(function, rows)) is not None:
             expected = scores.detach()[..., n - count :, :].flip(-2)
-            # A random score, as from minibatches, cannot be judged.
-            if _differ(alone.detach(), expected) and all(torch.equal(alone, function(rows)) for _ in range(_REPEATS)):
+            if not _differ(alone.detach(), expected):
+                return count >= _PROBED_ROWS and _differ(expected, expected.flip(-2))
+            if all(torch.equal(alone, function(rows)) for _ in range(_REPEATS)):  # a random score cannot be judged
                 raise ValueError(
                     f"{name} gives a row another value alone than among the others, so it is no score of each row. "
                     "If it is written for one point, as torch.func.grad(log_prob) is, wrap it in vmap"
                 )
-            return
+            break
+    return False

@@ -145,7 +145,7 @@ def test_a_line_break_within_a_name():
 def test_ordinary_stan_output_with_scores(tmp_path, capsys):
     comments = "".join(line for line in DIAGNOSTIC.splitlines(True) if line.startswith("#"))
     frame = pd.read_csv(diagnostic := DATA / "stan" / "normal_diagnostic.csv", comment="#")
-    frame = frame[[name for name in frame if not name.startswith(("p_", "g_"))]]
+    frame = frame[[name for name in frame if not name.startswith(("p_", "g_"))]].assign(generated=0.5)
     (path := tmp_path / "output.csv").write_text(comments + frame.to_csv(index=False))
     frame = frame.iloc[-len(se.read_stan(diagnostic).rows) :]  # past the warm-up
     parameters = frame[[name for name in frame if not name.endswith("__")]]
