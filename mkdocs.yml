@@ -3,7 +3,27 @@ site_dir: build/site
 strict: true
 use_directory_urls: false # so that the site opens from the disk
 validation: { omitted_files: warn, unrecognized_links: warn, anchors: warn }
-hooks: [tools/reference.py]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            extensions: [tools/docstrings.py]
+            docstring_style: null
+            filters: ["!^_"]
+            heading_level: 3
+            line_length: 80
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_if_no_docstring: true
+            show_labels: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
 theme:
   name: material
   font: false
@@ -22,6 +42,6 @@ nav:
   - Walk-throughs: [guides/sampler.md, guides/model.md, guides/building.md]
   - Understanding: [reading.md, theory.md, papers.md]
   - Using:
-      [check.md, tests.md, other-models.md, lsd.md, estimates.md, methods.md, kernels.md, conventions.md,
+      [samples.md, check.md, tests.md, other-models.md, lsd.md, estimates.md, methods.md, kernels.md, conventions.md,
        command-line.md, distributed.md, backend.md, reference.md]
   - Evidence and design: [performance.md, study.md, architecture.md]
