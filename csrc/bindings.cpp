@@ -136,11 +136,16 @@ void bind_structs(py::module_& module) {
                 REQUIRED(owner_gradient), REQUIRED(source_gradient));
   }
   {
+    using S = Blocks;
+    bind_struct(module, "Blocks", REQUIRED(count), REQUIRED(ends), REQUIRED(owners),
+                REQUIRED(sources));
+  }
+  {
     using S = Job;
     bind_struct(module, "Job", REQUIRED(consumer), OPTIONAL(triangle), OPTIONAL(lags),
                 OPTIONAL(pull), REQUIRED(owners), REQUIRED(sources), REQUIRED(columns),
                 REQUIRED(stride), REQUIRED(operand), REQUIRED(out), OPTIONAL(scratch),
-                OPTIONAL(factor));
+                OPTIONAL(factor), OPTIONAL(blocks));
   }
   {
     using S = RbmJob;
@@ -254,6 +259,7 @@ void bind(py::module_& module) {
       .value("sources", Side::sources);
   py::enum_<Consumer>(module, "Consumer", py::module_local())
       .value("row_sums", Consumer::row_sums)
+      .value("block_sums", Consumer::block_sums)
       .value("matvec", Consumer::matvec)
       .value("gram", Consumer::gram)
       .value("terms", Consumer::terms)

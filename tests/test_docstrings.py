@@ -13,7 +13,9 @@ from cases import ROOT, import_pyro
 
 import stein_ext as se
 
-LISTED = re.findall(r"^::: stein_ext\.([\w.]+)$", (ROOT / "docs/reference.md").read_text(encoding="utf-8"), re.MULTILINE)
+LISTED = re.findall(
+    r"^::: stein_ext\.([\w.]+)$", (ROOT / "docs/reference.md").read_text(encoding="utf-8"), re.MULTILINE
+)
 CALLABLES = [name for name in LISTED if name != "types"]
 LIBRARIES = {f"from_{name}": name for name in ("cmdstanpy", "emcee", "numpyro", "pymc", "pyro")}
 LIBRARIES |= {"from_arviz": "xarray", "compat.pyro.SVGD": "pyro"}

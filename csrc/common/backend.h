@@ -28,6 +28,7 @@ enum class Side { owners, sources };
 // What becomes of the tiles. T is the working precision; sums are added to `out`.
 enum class Consumer {
   row_sums,     // operand: T (batch, sources) or null       out: double (batch, owners)
+  block_sums,   // operand: T (batch, n) or null             out: double (batch, blocks, blocks)
   matvec,       // operand: T (batch, sources, stride)       out: double (batch, owners, stride)
   gram,         //                                           out: T (batch, sources, owners)
   terms,        //                                           out: T (batch, 5, sources, owners)
@@ -90,6 +91,13 @@ struct PullOptions {
   bool source_gradient;
 };
 
+// Consecutive points of a square problem. No block is empty.
+struct Blocks {
+  Index count;
+  Address ends;           // Index (count), of which the last is n
+  Range owners, sources;  // the blocks that the job's owners and sources lie in
+};
+
 struct Job {
   Consumer consumer;
   bool triangle;  // only the pairs whose owner - source is among the lags, which begin at 1 or more
@@ -105,6 +113,7 @@ struct Job {
   // Null, or (batch, n) with n padded to kOwnerAlignment: u is multiplied by its two points'
   // entries. Only the forms, which take it as T, and thinning, which takes it as double, read it.
   Address factor;
+  Blocks blocks;
 };
 
 // out = b - x + coupling * tanh(coupling * x B + c) B'. A step of 0 shares an array in the batch.

@@ -67,6 +67,15 @@ STEIN_INLINE Range sources_for(const Job& job, Index first_owner, Index owners, 
           lesser(job.sources.end, first_owner + owners - job.lags.begin)};
 }
 
+// Which of the blocks `among` holds the point.
+STEIN_INLINE Index block_of(const Index* ends, Range among, Index point) {
+  while (among.end - among.begin > 1) {
+    const Index middle = (among.begin + among.end) / 2;
+    among = point < ends[middle - 1] ? Range{among.begin, middle} : Range{middle, among.end};
+  }
+  return among.begin;
+}
+
 // The item's entries of Job::factor, or null.
 template <class T>
 STEIN_INLINE const T* factors_of(const Problem& problem, const Job& job, Index item) {

@@ -18,18 +18,29 @@ void deposit(const Task& task, Index column, const StripTotals<T>& totals) {
   }
 }
 
+// The weights of a tile's sources, padded with zeros, if there are any.
+template <class T>
+struct TileWeights {
+  T values[kTileSources];
+  bool exist;
+
+  STEIN_INLINE TileWeights(const T* weights, Index first, Index count) : exist(weights) {
+    if (!exist) return;
+    std::memset(values, 0, sizeof(values));
+    std::memcpy(values, weights + first, count * sizeof(T));
+  }
+  STEIN_INLINE const T* or_null() const { return exist ? values : nullptr; }
+};
+
 template <class T>
 __attribute__((noinline)) void row_sums(const Task& task, const Tiles<T>& tiles) {
   const T* weights = as<const T>(task.job.operand);
+  if (weights) weights += task.item * task.problem.sources.n;
   StripTotals<T> totals(0);
   for (Index first = task.sources.begin; first < task.sources.end; first += kTileSources) {
-    T padded[kTileSources];
-    if (weights) {
-      const Index count = lesser<Index>(kTileSources, task.sources.end - first);
-      std::memset(padded, 0, sizeof(padded));
-      std::memcpy(padded, weights + task.item * task.problem.sources.n + first, count * sizeof(T));
-    }
-    totals = totals + widen(tiles.sum(first, weights ? padded : nullptr));
+    const TileWeights<T> factors(weights, first,
+                                 lesser<Index>(kTileSources, task.sources.end - first));
+    totals = totals + widen(tiles.sum(first, factors.or_null()));
   }
   deposit<T>(task, 0, totals);
 }

@@ -1,4 +1,5 @@
 // The CPU kernels as a Backend. This file is compiled once per instruction set.
+#include "cpu/block_sums.h"
 #include "cpu/compact.h"
 #include "cpu/dense.h"
 #include "cpu/distances.h"
@@ -56,21 +57,24 @@ Index bytes_per_thread(const Problem& problem, const Job& job) {
   return pullback_bytes<T>(problem, job);
 }
 
-// Scratch is each thread's own part, then each task's part of the forms.
+// Scratch is each thread's own part, then each task's part of the forms or the block sums.
 template <class T>
 struct Schedule {
-  Index strips, tasks, thread_bytes, forms_offset, bytes;
+  Index strips, tasks, thread_bytes, parts_offset, bytes;
 
   Schedule(const Problem& problem, const Job& job, const Context& context)
       : strips(ceil_div(job.owners.end - job.owners.begin, Strip<T>::kSize)),
         tasks(problem.batch * strips),
         thread_bytes(bytes_per_thread<T>(problem, job)),
-        forms_offset(context.threads * thread_bytes),
-        bytes(forms_offset + (is_forms(job) ? tasks * job.columns * Index(sizeof(double)) : 0)) {}
+        parts_offset(context.threads * thread_bytes),
+        bytes(parts_offset) {
+    if (is_forms(job)) bytes += tasks * job.columns * Index(sizeof(double));
+    if (job.consumer == Consumer::block_sums) bytes += BlockPartials<T>{job, 0}.bytes(problem);
+  }
 };
 
 template <class T>
-void run_task(const Task& task, Address scratch, double* forms) {
+void run_task(const Task& task, Address scratch, double* forms, const BlockPartials<T>& blocks) {
   const Consumer consumer = task.job.consumer;
   if (consumer == Consumer::terms) {
     return with_layout(task.problem, [&](auto layout) { terms<T, decltype(layout)>(task); });
@@ -81,6 +85,7 @@ void run_task(const Task& task, Address scratch, double* forms) {
   }
   with_tiles<T>(task, [&](const Tiles<T>& tiles) {
     if (consumer == Consumer::row_sums) row_sums(task, tiles);
+    if (consumer == Consumer::block_sums) block_sums(task, tiles, blocks);
     if (consumer == Consumer::matvec) matvec(task, tiles, as<StripTotals<T>>(scratch));
     if (consumer == Consumer::gram) gram(task, tiles);
     if (consumer == Consumer::sign_forms) sign_forms(task, tiles, as<Strip<T>>(scratch), forms);
@@ -91,8 +96,9 @@ void run_task(const Task& task, Address scratch, double* forms) {
 template <class T>
 void run_tasks(const Problem& problem, const Job& job, const Context& context) {
   const Schedule<T> schedule(problem, job, context);
+  const BlockPartials<T> blocks{job, job.scratch + schedule.parts_offset};
   const auto forms_of = [&](Index task) {
-    return is_forms(job) ? as<double>(job.scratch + schedule.forms_offset) + task * job.columns
+    return is_forms(job) ? as<double>(job.scratch + schedule.parts_offset) + task * job.columns
                          : nullptr;
   };
   for_each_task(schedule.tasks, context, [&](Index reversed, int thread) {
@@ -102,8 +108,9 @@ void run_tasks(const Problem& problem, const Job& job, const Context& context) {
     const Range sources = sources_for(job, first, owners, kTileSources);
     if (is_forms(job)) std::memset(forms_of(index), 0, job.columns * sizeof(double));
     run_task<T>({problem, job, index / schedule.strips, first, owners, sources},
-                job.scratch + thread * schedule.thread_bytes, forms_of(index));
+                job.scratch + thread * schedule.thread_bytes, forms_of(index), blocks);
   });
+  if (job.consumer == Consumer::block_sums) collect_blocks(problem, blocks, context);
   if (!is_forms(job)) return;
 
   constexpr Index kColumns = 128;

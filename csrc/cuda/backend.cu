@@ -9,6 +9,7 @@ namespace {
 Index dispatch(const Problem& problem, const Job& job, const Context& context) {
   switch (job.consumer) {
     case Consumer::row_sums: return row_sums(problem, job, context);
+    case Consumer::block_sums: return block_sums(problem, job, context);
     case Consumer::matvec: return matvec(problem, job, context);
     case Consumer::gram: return gram(problem, job, context);
     case Consumer::terms: return terms(problem, job, context);

@@ -10,6 +10,7 @@ void prepare(const Problem&, Side, Range, const Context&);
 
 // With job.scratch null, each of these only returns the bytes of scratch that it needs.
 Index row_sums(const Problem&, const Job&, const Context&);
+Index block_sums(const Problem&, const Job&, const Context&);
 Index matvec(const Problem&, const Job&, const Context&);
 Index gram(const Problem&, const Job&, const Context&);
 Index terms(const Problem&, const Job&, const Context&);

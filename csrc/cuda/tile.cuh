@@ -223,6 +223,8 @@ struct TileArguments {
 // A consumer is a class template over <T, kRows> with
 //   static Partials partials(problem, job, owner_blocks, splits), static wanted_blocks(job),
 //   a constructor from (problem, job, partials, place), take(first_source, tile) and finish().
+// If its partials are not plain copies, it also has a static collect(problem, job, partials,
+// split_sources, context).
 template <class T, class Layout, template <class, int> class Sink>
 STEIN_KERNEL(kBlockThreads)
 void tile_kernel(STEIN_CONSTANT TileArguments<T, Layout> arguments) {
@@ -260,6 +262,11 @@ void tile_kernel(STEIN_CONSTANT TileArguments<T, Layout> arguments) {
   sink.finish();
 }
 
+template <class Sink, class = void>
+constexpr bool kCollects = false;
+template <class Sink>
+constexpr bool kCollects<Sink, decltype(void(&Sink::collect))> = true;
+
 template <template <class, int> class Sink>
 Index run_tiles(const Problem& problem, const Job& job, const Context& context) {
   return with_precision(problem.is_double, [&](auto real) {
@@ -274,7 +281,11 @@ Index run_tiles(const Problem& problem, const Job& job, const Context& context) 
       if (bytes) fill_with_zeros(job.scratch, bytes, context);
       launch(tile_kernel<T, Layout, Sink>, g.blocks(), kBlockThreads, g.shared_bytes, context,
              TileArguments<T, Layout>{g, partials});
-      if (bytes) collect(problem, job, partials, context);
+      if constexpr (kCollects<Chosen>) {
+        Chosen::collect(problem, job, partials, g.split_sources, context);
+      } else if (bytes) {
+        collect(problem, job, partials, context);
+      }
       return bytes;
     });
   });

@@ -4,7 +4,7 @@ The kernels trust their addresses and sizes. The ops have checked the shapes, an
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from stein_ext._backends.streams import Streams
 from stein_ext._util.memory import check_fits
 from stein_ext._util.packing import WORD_ROWS
 from stein_ext._util.progress import Progress
-from stein_ext._util.ranges import cut
+from stein_ext._util.ranges import blocks_of, cut
 from stein_ext._util.windows import ROW_ALIGNMENT, TRIANGLE, Window, pairs_in
 
 
@@ -68,6 +68,7 @@ class Job:
     pull: Pull = _PLAIN
     factor: Tensor | None = None  # as `_padded` returns it
     with_features: bool = True  # or else it works by differences alone
+    ends: tuple[Sequence[int], Tensor] | None = None  # of the block sums' blocks, on the host and on the device
 
     @property
     def is_forms(self) -> bool:
@@ -216,7 +217,7 @@ class Launcher:
         else:
             corner = (item, 0, columns.start) if job.consumer == "matvec" else (item,)
             operand, out = self._address(job.operand, *corner), self._address(job.out, *corner)
-        return module.Job(
+        launch = module.Job(
             consumer=getattr(module.Consumer, job.consumer),
             triangle=job.window is not None,
             lags=module.Range(window.least_lag, window.most_lag + 1),
@@ -234,6 +235,10 @@ class Launcher:
             out=out,
             factor=self._address(job.factor, item),
         )
+        if job.ends:
+            ends, among = job.ends[0], [self._range(blocks_of(job.ends[0], points)) for points in block]
+            launch.blocks = module.Blocks(len(ends), self._address(job.ends[1]), *among)
+        return launch
 
     def _launch(self, native: Any, launch: Any, context: Any, scratch_bytes: int) -> None:
         scratch, launch.scratch = self._allocate(scratch_bytes)

@@ -5,7 +5,7 @@ needs only their moments. The sums over a whole sample are plain torch, which vm
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from stein_ext._backends.problem import Problem, Sample
 from stein_ext._backends.profiles import Profile
 from stein_ext._backends.sweeps import Place
 from stein_ext._backends.tiles import dot
-from stein_ext._backends.twin import Draws, Twin
+from stein_ext._backends.twin import Draws, Members, Twin
 from stein_ext._util.packing import WORD_ROWS
 from stein_ext._util.progress import Progress
 from stein_ext._util.ranges import slices
@@ -111,6 +111,17 @@ class Moments(Twin):
             earlier = self._summed(Side(*[each[:, 1:] for each in blocks]), [each.cumsum(1) for each in moments])
             lower = torch.cat([lower[:, :1], lower[:, 1:] + earlier], 1)
         return lower.flatten(1)[:, :n] * problem.amplitude[:, 0], self.diagonal(problem)
+
+    def _block_products(
+        self, problem: Problem, members: Members, ends: Sequence[int], window: Window, progress: Progress
+    ) -> Iterator[tuple[slice, slice, range, Tensor]]:
+        among = range(len(ends))
+
+        def marks(items: slice, rows: slice) -> Tensor:
+            return members(items, rows, among)
+
+        for items, rows, products in self._lower_products(problem, marks, window, progress):
+            yield items, rows, among, products
 
     def _lower_products(
         self, problem: Problem, draws: Draws, window: Window, progress: Progress

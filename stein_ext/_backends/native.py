@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,6 +40,20 @@ class Native(Launcher):
         operand = None if weights is None else weights.to(rows.x.dtype).contiguous()
         self._run(problem, Job("row_sums", rows, rows, lower, operand, window=window, diagonal=diagonal), progress)
         return lower, diagonal
+
+    def block_sums(
+        self,
+        problem: Problem,
+        weights: Tensor | None,
+        ends: Sequence[int],
+        progress: Progress,
+        window: Window = TRIANGLE,
+    ) -> Tensor:
+        rows, sums = problem.rows, self._zeros(problem.batch, len(ends), len(ends))
+        operand = None if weights is None else weights.to(rows.x.dtype).contiguous()
+        both = ends, torch.from_numpy(np.array(ends, np.int64)).to(self._device)
+        self._run(problem, Job("block_sums", rows, rows, sums, operand, window=window, ends=both), progress)
+        return sums
 
     def forms(
         self,

@@ -84,6 +84,7 @@ def _distances(kernels: Any, case: _Case) -> list[Tensor]:
 
 KERNELS: dict[str, Callable[[Any, _Case], Any]] = {
     "row sums": lambda k, case: k.row_sums(case.problem, case.factor, _QUIET),
+    "block sums": lambda k, case: [k.block_sums(case.problem, case.factor, [5, 6, 64, _POINTS], _QUIET)],
     "sign forms": lambda k, case: [k.forms(case.problem, case.signs, _QUIET, factor=case.factor)],
     "count forms": lambda k, case: [k.forms(case.problem, case.counts, _QUIET)],
     "product": lambda k, case: [k.matvec(case.problem, case.problem.rows.score[..., :3], _QUIET)],

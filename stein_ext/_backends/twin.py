@@ -20,11 +20,12 @@ from stein_ext._backends.tiles import Tile
 from stein_ext._util.greedy import Columns
 from stein_ext._util.packing import WORD_ROWS, unpack, unpack_block
 from stein_ext._util.progress import Progress
-from stein_ext._util.ranges import slices
+from stein_ext._util.ranges import block_labels, blocks_of, slices
 from stein_ext._util.windows import TRIANGLE, Window, within_lags
 
 _FORM_DRAWS = 1024  # held at once
 Draws = Callable[[slice, slice], Tensor]  # the multipliers of some items and rows, as (items, rows, draws)
+Members = Callable[[slice, slice, range], Tensor]  # likewise each row's weight in each of some blocks
 
 
 class Twin:
@@ -58,6 +59,38 @@ class Twin:
         sweep = Sweep(partial(self._times_u, window=window), problem, operand, window)
         lower = sweep.run((problem.batch, problem.rows.n, 1), progress) * problem.amplitude
         return lower[..., 0], self.diagonal(problem)
+
+    @torch.no_grad()
+    def block_sums(
+        self,
+        problem: Problem,
+        weights: Tensor | None,
+        ends: Sequence[int],
+        progress: Progress,
+        window: Window = TRIANGLE,
+    ) -> Tensor:
+        """(batch, blocks, blocks): Σ wᵢwⱼuᵢⱼ over j < i, for i in one block and j in another, or in the same."""
+        sums = problem.bandwidth.new_zeros(problem.batch, len(ends), len(ends))
+        labels = block_labels(ends, sums.device)
+
+        def members(items: slice, rows: slice, blocks: range) -> Tensor:
+            marks = (labels[rows, None] == torch.arange(blocks.start, blocks.stop, device=sums.device)).double()[None]
+            return marks if weights is None else marks * weights[items, rows, None]
+
+        with torch.autocast(sums.device.type, enabled=False):
+            for items, rows, among, products in self._block_products(problem, members, ends, window, progress):
+                own = blocks_of(ends, rows)
+                part = self.product(members(items, rows, own).mT, products.double())
+                sums[items, own.start : own.stop, among.start : among.stop] += part
+        return sums * problem.amplitude
+
+    def _block_products(
+        self, problem: Problem, members: Members, ends: Sequence[int], window: Window, progress: Progress
+    ) -> Iterator[tuple[slice, slice, range, Tensor]]:
+        """Some items, rows and blocks, and each row's Σⱼ wⱼuᵢⱼ over each of those blocks, short of the amplitude."""
+        for place in places(problem, progress, window):
+            marks = members(place.items, place.columns, among := blocks_of(ends, place.columns))
+            yield place.items, place.rows, among, self._times_u(problem.part(*place[:3]), place, marks, window)
 
     def matvec(self, problem: Problem, v: Tensor, progress: Progress) -> Tensor:
         return Sweep(self._times_u, problem, v).run((len(v), problem.rows.n, v.shape[2]), progress) * problem.amplitude

@@ -11,13 +11,14 @@ from stein_ext._ops.median import median_bandwidth
 from stein_ext._ops.particles import columns_of_sum, thin, thin_sum, witness
 from stein_ext._ops.pointwise import paired_values, witness_terms
 from stein_ext._ops.rbm import rbm_score
-from stein_ext._ops.sums import cumulative_ksd, discrepancy, quadratic_forms, row_sums
+from stein_ext._ops.sums import block_sums, cumulative_ksd, discrepancy, quadratic_forms, row_sums
 
 __all__ = [
     "FLOAT32_POINTS",
     "KernelArguments",
     "LinearProfile",
     "UserProfile",
+    "block_sums",
     "cholesky",
     "columns_of_sum",
     "covariance",

@@ -67,8 +67,8 @@ class _Schema:
         if isinstance(bandwidth, float):
             batch = arguments[self.names.index("x")].shape[:1]
             bandwidth = torch.full(batch, bandwidth, dtype=torch.float64, device="cpu")
-        flat = [*arguments[: self.kernel], bandwidth, *kernel, *arguments[self.kernel + 1 : self.run], *run[:2]]
-        return [*flat, *arguments[self.run + 1 :], *run[2 : 2 + self.has_switch]]
+        flat = [*arguments[: self.kernel], bandwidth, *kernel, *arguments[self.kernel + 1 : self.run]]
+        return [*flat, run.backend, run.progress, *arguments[self.run + 1 :], *[run.check_finite] * self.has_switch]
 
     def adapted(self, function: Callable[..., Any], leading: int = 0) -> Callable[..., Any]:
         """Takes `leading` arguments, and then torch's."""

@@ -1,5 +1,7 @@
 """The ops that sum over the triangle of a square problem."""
 
+import operator
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,7 @@ from stein_ext._ops.gradients import discrepancy_gradients
 from stein_ext._ops.library import CHECK, KERNEL, OPTIONS, KernelArguments, define
 from stein_ext._ops.weights import Weighting, with_relative_weights
 from stein_ext._util.checks import check_device
+from stein_ext._util.memory import check_fits
 from stein_ext._util.packing import WORD_ROWS
 from stein_ext._util.run import Run
 from stein_ext._util.sums import finished, pair_total, prefix_roots
@@ -116,6 +119,35 @@ def row_sums(
                 problem, weights, bar, _as_window(window)
             )
         return torch.stack([lower * largest, diagonal], 1)
+
+    return without_overflow(compute, problem, torch.float64)
+
+
+@define(
+    f"block_sums(Tensor x, Tensor score, Tensor? weights, int[] ends, {KERNEL}, {OPTIONS}, int[]? window=None)",
+    fake=lambda x, _, __, ends, *___: x.new_empty(x.shape[0], len(ends), len(ends), dtype=torch.float64),
+)
+def block_sums(
+    x: Tensor,
+    score: Tensor,
+    weights: Tensor | None,
+    ends: list[int],
+    kernel: KernelArguments,
+    run: Run,
+    window: list[int] | None,
+) -> Tensor:
+    """(batch, blocks, blocks), float64 and lower triangular: Σ wᵢwⱼuᵢⱼ over j < i, for each pair of blocks of rows."""
+    problem = make_problem(x, score, kernel, run)
+    if not ends or ends[-1] != problem.rows.n or any(map(operator.ge, [0, *ends], ends)):
+        raise ValueError(f"ends must rise from above 0 to the number of rows, which is {problem.rows.n:,}")
+    check_fits(8 * len(x) * len(ends) ** 2, x.device, f"the sums of {len(ends):,} blocks")
+    problem, weights, largest = with_relative_weights(problem, weights, "weights", signed=True)
+
+    def compute(problem: Problem) -> Tensor:
+        with run.bar("KSD") as bar:
+            engine = plan(problem.call("block sums", run.backend))
+            sums = engine.block_sums(problem, weights, ends, bar, _as_window(window))
+        return sums if weights is None else sums * largest[..., None] * largest[..., None]
 
     return without_overflow(compute, problem, torch.float64)
 

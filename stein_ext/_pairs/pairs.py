@@ -116,6 +116,18 @@ class Pairs:
 
         return self._wide(map(of, self._parts))[0]
 
+    @torch.no_grad()
+    def block_sums(self, ends: list[int], weights: Tensor | None = None, window: Window = TRIANGLE) -> Tensor:
+        """Σ wᵢwⱼuᵢⱼ over j < i within the window, for each pair of the blocks of rows that stop at `ends`."""
+
+        def of(part: Part) -> Tensor:
+            tilted = _times(None if weights is None else weights[None], part.rows.factor)
+            return _times(
+                _ops.block_sums(*part.points(part.rows), tilted, ends, part.kernel, self._run, window), part.gain
+            )
+
+        return self._wide(map(of, self._parts))[0]
+
     def gram(self, columns: Columns = None) -> Tensor:
         def matrix(part: Part, others: View, samples: Samples) -> Tensor:
             values = _ops.stein_gram(*samples, part.kernel, self._run)

@@ -38,7 +38,7 @@ def _from_array(value: Any, name: str) -> Tensor:
         raise ValueError(f"{name} cannot be read as a rectangular array of numbers: {error}") from error
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} must hold real numbers, but is a {type(value).__name__} of {array.dtype}")
-    single = array.dtype.kind == "f" and array.itemsize <= 4 and not isinstance(value, list | tuple)
+    single = array.dtype.kind == "f" and array.itemsize <= 4 and not isinstance(value, (list, tuple))
     return torch.from_numpy(np.require(array, np.float32 if single else np.float64, ["C", "W", "A", "E"]))
 
 

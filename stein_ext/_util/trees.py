@@ -18,7 +18,7 @@ def _children(node: Any) -> dict[Any, Any] | None:
     """None for a leaf."""
     if isinstance(node, Mapping):
         return dict(node)
-    if isinstance(node, list | tuple):
+    if isinstance(node, (list, tuple)):
         return dict(zip(getattr(node, "_fields", range(len(node))), node, strict=True))
     if hasattr(node, "shape") or (jax := sys.modules.get("jax")) is None or jax.tree_util.all_leaves([node]):
         return None
@@ -28,14 +28,14 @@ def _children(node: Any) -> dict[Any, Any] | None:
 def _rebuilt(node: Any, children: dict[Any, Any]) -> Any:
     if isinstance(node, Mapping):
         return children
-    if isinstance(node, list | tuple):
+    if isinstance(node, (list, tuple)):
         return getattr(node, "_make", type(node))(children.values())
     return sys.modules["jax"].tree.structure(node).unflatten(children.values())
 
 
 def is_tree(value: Any) -> bool:
     """A plain list or tuple counts only if it holds variables."""
-    if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
+    if isinstance(value, (list, tuple)) and not hasattr(value, "_fields"):
         return _holds_variables(value)
     return _children(value) is not None
 

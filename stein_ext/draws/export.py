@@ -1,6 +1,9 @@
 """From rows back to the user's variables."""
 
 from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+from importlib.util import find_spec
 from typing import Any
 
 from torch import Tensor
@@ -48,4 +51,7 @@ def data_tree(found: dict[str, Tensor], lengths: Sequence[int], weights: Tensor 
         return data.assign_coords({axis: range(size) for axis, size in data.sizes.items()})
 
     stats = {} if weights is None else {"sample_stats": dataset({"weight": weights})}
-    return xarray.DataTree.from_dict({"posterior": dataset(found), **stats})
+    groups = {"posterior": dataset(found), **stats}
+    if find_spec("arviz") and version("arviz").startswith("0."):  # which takes no DataTree
+        return import_module("arviz").InferenceData(**groups)
+    return xarray.DataTree.from_dict(groups)

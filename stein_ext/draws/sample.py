@@ -106,7 +106,7 @@ class Draws:
             self.divergences = parsed.divergences
 
     def _scores_from(self, values: Any, reading: Reading) -> Tensor:
-        if trees.is_tree(values) and not isinstance(values, list | tuple):
+        if trees.is_tree(values) and not isinstance(values, (list, tuple)):
             shaped = parse(self._form.points(self.x), values, Reading(self._has_chain_axis, 1, "x", reading.score_name))
         else:
             is_pooled = getattr(values, "shape", None) == self.rows.shape
@@ -169,7 +169,7 @@ class Draws:
         return {name: self._by_chain(values) for name, values in self._variables().items()}
 
     def to_arviz(self) -> Any:
-        """The same as a `DataTree` with a `posterior`, which ArviZ takes. It needs xarray."""
+        """The same as a `DataTree` with a `posterior`, or as `InferenceData` for an ArviZ before 1.0."""
         return export.data_tree(self._variables(), self.lengths, self.weights)
 
     def _variables(self) -> dict[str, Tensor]:
@@ -248,7 +248,7 @@ class Draws:
         x, lengths, places = self.rows, self.lengths, self._places
         if callable(values) or hasattr(values, "log_prob"):
             values, places = self._function(values, name)(x.detach()), None
-        elif self._has_chain_axis and isinstance(values, list | tuple) and len(x) > len(values) == len(lengths):
+        elif self._has_chain_axis and isinstance(values, (list, tuple)) and len(x) > len(values) == len(lengths):
             values, places = torch.cat([as_companion(each, name, x, torch.float64) for each in values]), None
         elif not isinstance(values, Tensor):
             values = by_chain(aligned(values, given, name, columns=False))

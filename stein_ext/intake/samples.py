@@ -24,8 +24,8 @@ _CHANNELS, _NARROWEST_IMAGE = (1, 3), 4
 
 
 def _are_files(value: Any) -> bool:
-    first = value[0] if isinstance(value, list | tuple) and value else value
-    return isinstance(first, str | os.PathLike)
+    first = value[0] if isinstance(value, (list, tuple)) and value else value
+    return isinstance(first, (str, os.PathLike))
 
 
 def as_draws(
@@ -33,7 +33,7 @@ def as_draws(
 ) -> Draws:
     """Of their own, with the model not yet evaluated. `known` are the call's `weights`, `names` and the like."""
     given, places = x, None
-    if not isinstance(x, Tensor | Draws):
+    if not isinstance(x, (Tensor, Draws)):
         if _are_files(x):
             files, score = (score, None) if _are_files(score) else (None, score)
             x = read_files(
@@ -81,7 +81,7 @@ def other_points(draws: Draws, given: Any, value: Any, name: str) -> Tensor:
     check_columns(value, given, name)
     if isinstance(value, Mapping) and draws._form.is_tree:  # in the order of x's variables
         value = trees.filled(draws._form.skeleton, trees.leaves_like(draws._form.skeleton, value, name))
-    if isinstance(value, Draws | Mapping) or hasattr(value, "columns") or _are_files(value):
+    if isinstance(value, (Draws, Mapping)) or hasattr(value, "columns") or _are_files(value):
         reading = Reading(False if isinstance(value, Mapping) else None, name=name)
         value = in_the_tables_order(as_draws(value, None, reading, needs_scores=False)).rows
     return points_like(draws.rows, value, name)
@@ -106,7 +106,7 @@ def refuse_weights(draws: Draws, method: str) -> None:
 def is_batch(x: Any, score: Any = None) -> bool:
     """Whether `x` is a bare array of more dimensions than rows have, which some functions take for many problems."""
     event_dims = max(1, len(score.event_shape)) if is_distribution(score) else 1
-    if isinstance(x, list | tuple):
+    if isinstance(x, (list, tuple)):
         kinds = {getattr(each, "shape", None) or len(each) for each in x if hasattr(each, "__len__")}
         is_nested = len(kinds) == 1 and not hasattr(x, "_fields") and not hasattr(x[0], "columns")
         return is_nested and (getattr(x[0], "ndim", None) or np.ndim(x[0])) > event_dims

@@ -30,7 +30,7 @@ def unconstrain(
     run, model = Run.of(backend), getattr(x, "model", None) if score is None else score
     if support is None and (not is_distribution(model) or (support := support_of(model)) is None):
         raise TypeError("unconstrain needs the support, as a torch constraint such as constraints.positive")
-    event_dims = 1 if isinstance(support, list | tuple) else max(1, checked_support(support).event_dim)
+    event_dims = 1 if isinstance(support, (list, tuple)) else max(1, checked_support(support).event_dim)
     draws = as_draws(x, score, Reading(event_dims=event_dims))
     draws._check_finite(draws.rows, "x")
 
@@ -43,6 +43,6 @@ def unconstrain(
         scores = draws._scores if draws._scores is not None else draws._evaluated(run, "score", True)
     draws._check_finite(scores, "score")
     z, scores = (each.flatten(1).to(draws.rows.dtype) for each in mapped(support, points, shaped(scores)))
-    if isinstance(x, list | tuple) and draws._has_chain_axis:
+    if isinstance(x, (list, tuple)) and draws._has_chain_axis:
         return list(z.split(draws.lengths)), list(scores.split(draws.lengths))
     return draws._by_chain(z), draws._by_chain(scores)

@@ -34,7 +34,7 @@ def is_model(score: Any) -> bool:
 
 def is_distribution(model: Any) -> bool:
     """Torch's, NumPyro's, or one like them."""
-    if isinstance(model, Distribution | Tensor):
+    if isinstance(model, (Distribution, Tensor)):
         return isinstance(model, Distribution)
     return hasattr(model, "event_shape") and hasattr(model, "batch_shape") and _method(model, "log_prob") is not None
 

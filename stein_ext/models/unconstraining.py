@@ -24,8 +24,8 @@ def checked_support(support: Any) -> Any:
 
 def mapped(support: Any, x: Tensor, scores: Tensor) -> Pair:
     """For rows, in float64."""
-    inner = support if isinstance(support, list | tuple) else innermost(checked_support(support))
-    if isinstance(inner, list | tuple | constraints.cat | constraints.stack):
+    inner = support if isinstance(support, (list, tuple)) else innermost(checked_support(support))
+    if isinstance(inner, (list, tuple, constraints.cat, constraints.stack)):
         parts: Any = getattr(inner, "cseq", inner)
         widths = getattr(inner, "lengths", [1] * len(parts))
         if sum(widths) != x.shape[-1] or x.ndim != 2 or getattr(inner, "dim", -1) not in (-1, 0, 1):

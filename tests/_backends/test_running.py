@@ -40,7 +40,7 @@ def test_the_same_bits_at_any_thread_count(target, threads, monkeypatch):
 
     def results(count):
         threads(count)
-        for bootstrap in "rademacher", "multinomial":
+        for bootstrap in "auto", "rademacher", "multinomial":
             options = {"n_resamples": 20, "bootstrap": bootstrap, "generator": torch.Generator().manual_seed(1)}
             yield target(se.ksd_test, x, s, **options).null_distribution
         yield target(se.ksd_squared, x.double(), s.double(), kernel, weights=weights)

@@ -10,7 +10,7 @@ from stein_ext._backends import loader
 OPS = torch.ops.stein_ext
 NAMES = ["discrepancy", "cumulative_ksd", "quadratic_forms", "row_sums", "stein_gram", "stein_terms", "stein_matvec"]
 NAMES += ["median_bandwidth", "rbm_score", "witness", "thin", "discrepancy_backward", "matrix_backward"]
-NAMES += ["witness_backward"]
+NAMES += ["witness_backward", "block_sums"]
 DIFFERENTIABLE = ["discrepancy", "stein_gram", "stein_matvec", "witness", "rbm_score"]
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script")
 
@@ -29,6 +29,7 @@ def arguments_for(name, device):
         "stein_terms": [*x, *y, *kernel],
         "stein_matvec": [normal(2, 7, 4), *x, *y, *kernel],
         "row_sums": [*x, normal(2, 40).exp(), *kernel],
+        "block_sums": [*x, normal(2, 40).exp(), [3, 33, 40], *kernel],
         "witness": [*x, y[0], *kernel],
         "thin": [*x, 4, *kernel],
         "discrepancy_backward": [normal(2), *x, normal(2, 40).exp(), *kernel, "v"],
