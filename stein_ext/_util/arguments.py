@@ -18,7 +18,7 @@ _SHARED = {
     "trace": '`"exact"` takes a divergence in d backward passes, and `"hutchinson"` estimates it in one.',
     "alpha": "The level, between 0 and 1: how often a right sample may be rejected.",
     "n_resamples": "How many draws to take from the null distribution. The default rises if `alpha` needs more.",
-    "bootstrap": 'How to resample. `"auto"` is `"markov"` for several chains, and else `"rademacher"`.',
+    "bootstrap": '`"auto"` gives a sign to each block of rows that move together. The others are as in `ksd_test`.',
     "flip_probability": "How often the Markov bootstrap's sign changes from one row to the next. The default follows "
     "from the chains' autocorrelation.",
     "generator": "A `torch.Generator` for all that is random, or `None` for the global one.",

@@ -57,8 +57,11 @@ def test(draws: se.Draws, kernel: se.Kernel | None, options: argparse.Namespace)
             f"--bootstrap and --flip-probability belong to --method ksd, aggregated or nystrom, not to {options.method}"
         )
     result = entry.run(draws, kernel=kernel, **settings)
-    fields = {name: getattr(result, name) for name in ("statistic", "pvalue", "reject", "alpha", "method")}
-    fields |= result.details()
+    fields = {
+        name: getattr(result, name)
+        for name in ("statistic", "pvalue", "reject", "inconclusive", "alpha", "method", "notes")
+    }
+    fields |= result.details() | {"warnings": result.warnings}
     return Report(str(result), fields, lambda ax: se.plot.null_distribution(result, ax=ax), result.kernel)
 
 
@@ -131,7 +134,7 @@ def run(options: argparse.Namespace) -> int:
         draws = draws._mapped(lambda values: values.to(options.device, dtype))
         report = options.analysis(draws, _kernel(draws.rows, options), options)
     n, d = draws.rows.shape
-    common = {"n": n, "d": d, "chains": len(draws.lengths), "kernel": options.kernel or "imq"}
+    common: dict[str, Any] = {"n": n, "d": d, "chains": len(draws.lengths), "kernel": options.kernel or "imq"}
     common |= {"bandwidth": report.kernel.bandwidth, "whitened": isinstance(report.kernel, se.Whitened)}
     if options.out:
         write_whole(options.out, _as_file(report.points.cpu().numpy(), draws.names, options.out.suffix))
@@ -147,5 +150,6 @@ def run(options: argparse.Namespace) -> int:
         report.draw(axes)
         write_picture(options.plot, axes.figure)
     # Last, so that a reader who stops listening loses no file.
-    print(json.dumps(report.fields | common | {"warnings": messages}) if options.json else report.text)
-    return int(report.fields.get("reject", False) and options.fail_on_reject)
+    common["warnings"] = list(dict.fromkeys([*report.fields.get("warnings", ()), *messages]))
+    print(json.dumps(report.fields | common) if options.json else report.text)
+    return int(any(map(report.fields.get, ("reject", "inconclusive"))) and options.fail_on_reject)

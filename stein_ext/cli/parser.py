@@ -92,16 +92,20 @@ def build() -> argparse.ArgumentParser:
     _add_analysis(commands, "ksd", "measure a sample's kernel Stein discrepancy", "the KSD of each prefix")
 
     add = _add_analysis(commands, "test", "test whether a sample fits the model", "the null distribution").add_argument
-    add("--method", choices=analyses.TESTS, default="ksd", help="(default ksd; aggregated and nystrom take chains too)")
+    add("--method", choices=analyses.TESTS, default="ksd", help="(default ksd)")
     add(
         "--bootstrap",
         choices=["auto", "rademacher", "multinomial", "markov"],
-        help="auto, the default, is markov for Stan files and for several chains",
+        help="auto, the default, finds the rows that move together",
     )
     add("--flip-probability", type=float, metavar="P", help="of the markov bootstrap (default: from the chains)")
     add("--resamples", "--n-resamples", type=values.integer(1), metavar="N", help="(default 1000; nystrom 500)")
     add("--alpha", type=float, default=0.05, help="the level (default 0.05)")
-    add("--fail-on-reject", action="store_true", help="exit with 1 if the model is rejected")
+    add(
+        "--fail-on-reject",
+        action="store_true",
+        help="exit with 1 if the model is rejected, or the test is inconclusive",
+    )
 
     add = _add_analysis(commands, "thin", "choose the rows that best represent the model", "the choice").add_argument
     add("-m", "--points", type=values.integer(1), metavar="M", help="how many (default 100, or n if that is less)")

@@ -8,7 +8,7 @@ import torch
 from scipy.special import chdtri
 from torch import Tensor
 
-from stein_ext.diagnostics._dependence import MOST_CENTRED_CHAINS
+from stein_ext.dependence.memory import MOST_CENTRED_CHAINS
 from stein_ext.diagnostics._equations import Standard, soft
 from stein_ext.diagnostics._evidence import Evidence
 from stein_ext.diagnostics._findings import Stay
@@ -16,7 +16,7 @@ from stein_ext.draws import Draws
 
 _LEAST_ESS, _LEAST_ESS_PER_CHAIN = 20, 7
 _MOST_RHAT, _SUSPECT_RHAT = 1.2, 1.05
-_FIRST_DRAWS = 3
+_FIRST_DRAWS, _MANY_CHAINS = 3, 64
 _LAYOUT = "The parameters come last, so one parameter's (chains, draws) must be passed as x[..., None]."
 _DEEPEST = 150  # a normal coordinate at 12 standard deviations
 
@@ -53,7 +53,8 @@ def swapped_axes(run: Draws, standard: Standard) -> tuple[list[str], bool]:
             f"x has {chains:,} chains of only {n} draws, so its axes may be swapped: it must be (chains, draws, "
             "parameters), whereas emcee gives (draws, walkers, parameters)."
         )
-        return [message], across > max(0.05, 4 / math.sqrt(chains * n))
+        is_void = across > max(0.05, 4 / math.sqrt(chains * n))
+        return [message] * is_void, is_void
     if d > 10 * n and n < 50:
         return [f"x has only {n} draws of {d:,} parameters, so its axes may be swapped. {_LAYOUT}"], True
     if chains == 1 and d >= 4 * n and _are_alike(standard):
@@ -168,6 +169,8 @@ def unjudgeable(run: Draws, evidence: Evidence, rhat: np.ndarray, ess: np.ndarra
             f"the chains are too short: for {run._labels[slowest]}, their {n:,} draws are worth about "
             f"{worth[slowest]:.0f} independent ones. Run them for longer."
         ], []
+    if chains >= _MANY_CHAINS:  # which are a sample in themselves, however little each one moves
+        return [], []
     # Where chains mix slowly, R-hat² - 1 is about χ² / (their worth).
     spread = chdtri(2 * chains - 1, 0.01 / len(rhat)) * 2 * chains / (2 * chains - 1)
     expected = 3 * spread / np.minimum(worth, n / np.maximum(1, 2 * np.median(memory)))

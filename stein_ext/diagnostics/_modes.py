@@ -9,10 +9,11 @@ from stein_ext._util.warn import recorded
 from stein_ext.diagnostics.outcome import Finding, ModeSummary
 from stein_ext.diagnostics.report import Report
 from stein_ext.draws import Draws
-from stein_ext.gof.modes import OneModeError, mode_weight_test
+from stein_ext.gof.modes import FEWEST_POINTS, OneModeError, mode_weight_test
 from stein_ext.gof.results import describe_point
 
 _SHARE = 1 / 4  # of alpha
+_MOST_COLUMNS = 300  # the search holds a matrix for each of its starts
 
 
 def with_modes(
@@ -22,6 +23,9 @@ def with_modes(
     generator: torch.Generator | None,
 ) -> Report:
     """`report_at` gives the rest of the check, at a level."""
+    if (is_small := len(run.rows) < FEWEST_POINTS) or run.rows.shape[1] > _MOST_COLUMNS:
+        report, cause = report_at(alpha), "few draws" if is_small else "many parameters"
+        return replace(report, notes=(*report.notes, f"there are too {cause} to search for other modes"))
     try:
         with recorded(silently=True):  # the rest of the check says more about how the chains are laid out
             result = mode_weight_test(run._with(_has_chain_axis=True), alpha=alpha * _SHARE, generator=generator)

@@ -37,6 +37,10 @@ def overview(report: Outcome) -> str:
 
 
 def notes(report: Outcome) -> list[str]:
+    return [*(f"Note: {note}." for note in report.notes), *_limits(report)]
+
+
+def _limits(report: Outcome) -> list[str]:
     if report.verdict == "fail" and not report.findings:
         return ["No one parameter stands out: the error is spread over many."]
     if (more := len(report.findings) - MOST_FINDINGS) > 0:

@@ -36,11 +36,11 @@ def ksd_diagnostics(
     >>> ksd_diagnostics([-1.0, 0.0, 1.0, 5.0, 6.0], torch.neg, IMQ(1.0)).contributions.argmax()
     tensor(4)
     """
-    draws = scored(x, score, Run.of(backend, progress), keeps_graph=False)
+    draws = scored(x, score, run := Run.of(backend, progress), keeps_graph=False, unconstrains=True)
     refuse_weights(draws, "ksd_diagnostics")
     x, scores = draws.rows, draws.scores
     if (n := len(x)) < 3:
         raise ValueError(f"the standard error needs at least 3 points, but x has {n}")
-    contributions = mean_with_the_others(x, scores, as_kernel(kernel).resolved(x, backend=backend), backend, progress)
+    contributions = mean_with_the_others(x, scores, as_kernel(kernel).resolved(x, backend=backend), run)
     error = jackknife_error(contributions)
     return KSDDiagnostics(*(narrowed(values, x.dtype) for values in (contributions.mean(), error, contributions)))

@@ -70,6 +70,7 @@ class Outcome:
     # the hardest.
     detectable_shift: tuple[float, float]
     modes: tuple[ModeSummary, ...] | None = None  # None without a log density, and empty if it showed only one
+    notes: tuple[str, ...] = ()  # what was found about the rows and the model, and allowed for
 
     @property
     def passed(self) -> bool:

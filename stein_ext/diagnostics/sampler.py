@@ -2,22 +2,28 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
 from stein_ext._util.fixed import fixed_columns, left_out
-from stein_ext._util.inputs import as_level, check_generator
+from stein_ext._util.inputs import as_level, check_choice, check_generator
 from stein_ext._util.run import BackendName, Run
-from stein_ext.diagnostics import _findings, _mistakes, _modes
+from stein_ext.dependence import in_order
+from stein_ext.diagnostics import _apart, _findings, _mistakes, _modes
+from stein_ext.diagnostics._equations import Standard
 from stein_ext.diagnostics._evidence import Evidence
 from stein_ext.diagnostics.convergence import rhat_and_ess
 from stein_ext.diagnostics.outcome import ChainSummary, ParameterSummary, Verdict
 from stein_ext.diagnostics.report import Report
 from stein_ext.draws import Draws
-from stein_ext.gof._preamble import check_size
-from stein_ext.intake import checked, refuse_weights
+from stein_ext.gof._preamble import check_importance_weights, check_size
+from stein_ext.gof._verdict import retest_level, standing_doubt
+from stein_ext.gof.modes import known_log_prob
+from stein_ext.intake import checked
+from stein_ext.intake.bounded import said_of
 from stein_ext.types import LogDensity, Sample, Score
 
 _LEAST_DRAWS, _DRAWS_IN_THE_TAIL, _LEAST_ALPHA = 999, 20, 1e-4
@@ -32,15 +38,20 @@ def check(
     names: Any = None,
     alpha: float = 0.05,
     divergences: Sequence[int] | None = None,
+    weights: Any = None,
     log_prob: LogDensity | None = None,
+    modes: bool = True,
     generator: torch.Generator | None = None,
     backend: BackendName = "auto",
 ) -> Report:
     """Check whether a sampler's draws come from the model whose score is `score`.
 
-    `x` must be unconstrained, and without warm-up. The rows may be independent or not, and in any units.
-    For the report, `names` labels the parameters and `divergences` counts those of each chain. With `log_prob`, the
-    unnormalised log density of `(n, d)` points, the weights of the modes are tested too, and `score` may be left out.
+    `x` must be without warm-up, and unconstrained unless the model states its support. The rows may be independent or
+    not, in any units, and have importance `weights`. For the report, `names` labels the parameters and `divergences`
+    counts those of each chain.
+
+    Where the log density is at hand, from the model or as `log_prob` of `(n, d)` points, it is searched for modes, and
+    their weights are tested too, unless `modes` is false. With `log_prob`, `score` may be left out.
 
     >>> x = torch.randn(4, 500, 2, generator=torch.Generator().manual_seed(0))
     >>> report = check(x * torch.tensor([1.0, 0.7]), torch.neg, names=["mu", "log sigma"])
@@ -50,16 +61,36 @@ def check(
     check_generator(generator)
     if (alpha := as_level(alpha)) < _LEAST_ALPHA:
         raise ValueError(f"alpha must be at least {_LEAST_ALPHA:g}, not {alpha:g}")
-    whole = checked(x, score, Run.of(backend), names=names, divergences=divergences, log_prob=log_prob)
-    refuse_weights(whole, "check")
+    check_choice(modes, "modes", (True, False))
+    known: Any = {"names": names, "divergences": divergences, "log_prob": log_prob, "weights": weights}
+    whole = checked(x, score, Run.of(backend), unconstrains=True, **known)
     check_size(len(whole.rows), 4)
+    check_importance_weights(whole)
+    draws = max(_LEAST_DRAWS, math.ceil(_DRAWS_IN_THE_TAIL / alpha) - 1)
+    weigh = partial(Evidence.of, draws=draws, generator=generator, backend=backend)
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        run, fixed = _without_fixed_parameters(whole._mapped(torch.Tensor.cpu)._with(names=whole._labels))
-        draws = max(_LEAST_DRAWS, math.ceil(_DRAWS_IN_THE_TAIL / alpha) - 1)
-        weigh = partial(Evidence.of, draws=draws, generator=generator, backend=backend)
-        if whole.log_prob is None:
-            return _report(run, weigh, alpha, fixed)
-        return _modes.with_modes(lambda level: _report(run, weigh, level, fixed), whole, alpha, generator)
+        on_the_host = whole._mapped(torch.Tensor.cpu, ("rows", "_scores", "weights"))._with(names=whole._labels)
+        if not modes or known_log_prob(whole) is None:
+            return _judged(on_the_host, weigh, draws, alpha)
+        return _modes.with_modes(partial(_judged, on_the_host, weigh, draws), whole, alpha, generator)
+
+
+def _judged(given: Draws, weigh: Callable[[Draws], Evidence], draws: int, alpha: float) -> Report:
+    """The report, once the reasons for which a right sample would fail have been weighed."""
+
+    def fails_again(part: Draws) -> bool:
+        check_size(len(part.rows), 4)
+        return _report(part, weigh, retest_level(alpha, draws)).verdict == "fail"
+
+    report = _report(given, weigh, alpha)
+    if given._space is not None:
+        report = replace(report, notes=(said_of(given._space.model), *report.notes))
+    fails, reason = report.verdict == "fail", None
+    if doubt := standing_doubt(given, fails, lambda remedy: fails_again(remedy(given))):
+        reason = doubt.reason
+    elif not report.passed and (apart := _apart.modes_of(given)) and not any(map(fails_again, apart[0])):
+        reason = apart[1]
+    return report if reason is None else replace(report, verdict="inconclusive", findings=(), warnings=(reason,))
 
 
 def _without_fixed_parameters(run: Draws) -> tuple[Draws, list[str]]:
@@ -73,13 +104,20 @@ def _are_strays(run: Draws, is_wild: torch.Tensor) -> bool:
     return all(not chain[0] and chain.double().mean() <= _MOST_STRAYS for chain in is_wild.split(run.lengths))
 
 
-def _report(run: Draws, weigh: Callable[[Draws], Evidence], alpha: float, warnings: list[str]) -> Report:
+def _report(given: Draws, weigh: Callable[[Draws], Evidence], alpha: float) -> Report:
+    given, warnings = _without_fixed_parameters(given)
+    run, notes = in_order(given)
+    is_in_order = run is given
+    if len(run.lengths) < len(given.lengths) and given.weights is None:  # as from one seed, which is a mistake
+        warnings, notes = [*warnings, *(f"{note}." for note in notes[:1])], notes[1:]
     evidence = weigh(run)
     rhat, ess = rhat_and_ess(run.rows.split(run.lengths))
-    stays, standard, rejects = _findings.long_stays(run), evidence.standard, evidence.joint.pvalue <= alpha
+    stays = _findings.long_stays(run) if is_in_order else []
+    standard, rejects = evidence.standard, evidence.joint.pvalue <= alpha
     frozen = [stay for stay in stays if stay.is_most_of_it]
     too_short, unlike = _mistakes.unjudgeable(run, evidence, rhat, ess)
-    (swapped, is_void), warm_up = _mistakes.swapped_axes(run, standard), _mistakes.warm_up(run, standard)
+    swapped, is_void = _mistakes.swapped_axes(given, standard if is_in_order else Standard.of(given, "auto"))
+    warm_up = _mistakes.warm_up(run, standard) if is_in_order else []
     wild = _mistakes.wild_draws(run, is_wild := _mistakes.wild_rows(standard))
     verdict: Verdict = "pass"
     if rejects and not (too_short or is_void):
@@ -123,4 +161,5 @@ def _report(run: Draws, weigh: Callable[[Draws], Evidence], alpha: float, warnin
         chains=tuple(ChainSummary(f"chain {index}", *each) for index, each in enumerate(chains)),
         parameters=tuple(ParameterSummary(*each) for each in parameters),
         detectable_shift=_findings.detectable_shift(evidence, alpha),
+        notes=notes,
     )

@@ -20,6 +20,7 @@ from stein_ext._util.checks import ResultOverflowError, check_finite, narrowed
 from stein_ext._util.inputs import as_companion, as_positive, check_choice
 from stein_ext._util.run import BackendName, Run
 from stein_ext._util.sums import finished, pair_mass
+from stein_ext._util.windows import Window
 from stein_ext.draws import Draws
 from stein_ext.draws.functions import log_densities
 from stein_ext.intake import as_draws
@@ -78,7 +79,19 @@ class BinaryPairs:
 
         self._first = pairs(shared + kappa * spins, (a - math.cosh(gamma)).to(dtype))
         self._second = pairs(shared, torch.full_like(spins[:, :1], constant))
-        self.diagonal = ((a - math.exp(-gamma)).square() - math.expm1(-2 * gamma)).sum(1)
+        self._diagonal = ((a - math.exp(-gamma)).square() - math.expm1(-2 * gamma)).sum(1)
+
+    def diagonal(self) -> Tensor:
+        return self._diagonal
+
+    def block_sums(self, ends: list[int], weights: Tensor | None) -> Tensor:
+        return self.difference(lambda each: each.block_sums(ends, weights))
+
+    def forms(self, multipliers: Tensor, window: Window) -> Tensor:
+        return self.difference(lambda each: each.forms(multipliers, window))
+
+    def total(self, window: Window) -> Tensor:
+        return self.difference(lambda each: each.total(window))
 
     def difference(self, use: Callable[[Pairs], Tensor]) -> Tensor:
         return use(self._first).double() - use(self._second).double()
@@ -106,10 +119,10 @@ def discrete_ksd_squared(
     draws = as_draws(x, needs_scores=False)
     points, pairs = draws.rows, BinaryPairs(draws.rows, log_ratios_at(draws, model), gamma, backend, progress)
     if len(points) == 1 and statistic == "v":
-        return narrowed(pairs.diagonal[0], points.dtype)
+        return narrowed(pairs.diagonal()[0], points.dtype)
     value = pairs.difference(lambda each: each.discrepancy(draws.weights, "u"))
     if statistic == "v":
-        weights = torch.ones_like(pairs.diagonal) if draws.weights is None else draws.weights / draws.weights.max()
-        total = value * pair_mass(weights, "u") + weights.square() @ pairs.diagonal
+        weights = torch.ones_like(pairs.diagonal()) if draws.weights is None else draws.weights / draws.weights.max()
+        total = value * pair_mass(weights, "u") + weights.square() @ pairs.diagonal()
         value = finished(total / pair_mass(weights, "v"), "v")
     return narrowed(value, points.dtype)

@@ -107,7 +107,7 @@ def _discrepancy(x: Any, score: Any, kernel: Any, weights: Any, statistic: str, 
                 raise ValueError(f"weights has shape {tuple(weights.shape)}, but x has shape {tuple(shape)}")
             weights = weights.expand(shape[:-1])
     else:
-        draws = scored(x, score, run, weights=weights)
+        draws = scored(x, score, run, unconstrains=True, weights=weights)
         x, scores, weights = draws.rows, draws.scores, draws.weights
     return in_one_wait(Pairs.discrepancy, x, scores, kernel, run, weights, statistic)
 
@@ -127,7 +127,7 @@ def cumulative_ksd(
     >>> cumulative_ksd([0.0, 0.0], torch.neg, RBF(0.5))
     tensor([2., 2.], dtype=torch.float64)
     """
-    draws = scored(x, score, run := Run.of(backend, progress))
+    draws = scored(x, score, run := Run.of(backend, progress), unconstrains=True)
     return Pairs(draws.rows, draws.scores, kernel, run).cumulative(draws.weights)
 
 
@@ -244,13 +244,11 @@ def _columns(draws: Draws, given: Any, y: Any, score_y: Any, run: Run) -> tuple[
 
 
 @torch.no_grad()
-def mean_with_the_others(
-    x: Tensor, scores: Tensor, kernel: Kernel, backend: BackendName, progress: bool | None
-) -> Tensor:
+def mean_with_the_others(x: Tensor, scores: Tensor, kernel: Kernel, run: Run, weights: Tensor | None = None) -> Tensor:
     """Each row's mean u with every other, in float64, for a resolved kernel."""
-    earlier = Pairs(x, scores, kernel, Run(backend, progress)).row_sums()[0]
-    later = Pairs(x.flip(0), scores.flip(0), kernel, Run(backend, progress)).row_sums()[0].flip(0)
-    return (earlier + later) / (len(x) - 1)
+    earlier = Pairs(x, scores, kernel, run).row_sums(weights)[0]
+    later = Pairs(x.flip(0), scores.flip(0), kernel, run).row_sums(None if weights is None else weights.flip(0))[0]
+    return (earlier + later.flip(0)) / (len(x) - 1 if weights is None else (weights.sum() - weights).clamp(min=1e-300))
 
 
 def jackknife_error(contributions: Tensor) -> Tensor:

@@ -12,19 +12,21 @@ from stein_ext._util.checks import check_weights
 from stein_ext._util.inputs import as_real_tensor
 from stein_ext._util.run import BackendName, Run
 from stein_ext._util.spacing import MEDIAN_POINTS, evenly_spaced, reference_rows
-from stein_ext._util.windows import TRIANGLE, Window
+from stein_ext._util.windows import TRIANGLE
 from stein_ext.distributed import _blocks
 from stein_ext.distributed._shards import Ranks, Shards, own_device
-from stein_ext.intake import checked, refuse_weights
+from stein_ext.draws import Draws
+from stein_ext.gof._edges import is_unbounded
+from stein_ext.intake import checked
+from stein_ext.intake.bounded import said_of
 from stein_ext.kernels import Kernel, Whitened, as_kernel
 from stein_ext.kernels.base import Reference
-from stein_ext.kernels.default import choose_kernel, resolve_kernel
 
 Facts = dict[str, Any]  # what all the ranks must agree on
 
 
 class SharedSample:
-    """The checked shards, and the kernel resolved on all of them. `check_options` runs on each rank."""
+    """The checked shards. `check_options` runs on each rank."""
 
     x: Tensor
     scores: Tensor
@@ -38,14 +40,11 @@ class SharedSample:
         group: Any,
         backend: BackendName,
         *,
-        is_test: bool = False,
         signed: bool = False,
     ) -> None:
         self.ranks, self._backend = Ranks(group), backend
-        named = {"whether a kernel is named": kernel is not None} if is_test else {}
-        reports = self.ranks.gather(
-            lambda: self._check(*given, is_test, signed, _kernel_facts(kernel) | named | check_options())
-        )
+        self._own: Draws | None = None
+        reports = self.ranks.gather(lambda: self._check(*given, signed, _kernel_facts(kernel) | check_options()))
         sizes, self.facts = [size for size, _ in reports], _agreed([facts for _, facts in reports])
         if not any(sizes):
             raise ValueError("x is empty on every rank")
@@ -58,43 +57,42 @@ class SharedSample:
         arrays = [self.x, self.scores] if self.weights is None else [self.x, self.scores, self.weights]
         self.shards = Shards(self.ranks, arrays, sizes)
         self.n = self.shards.n
-        self.kernel = self._resolved(kernel, is_test)
 
-    def _resolved(self, given: Any, is_test: bool) -> Kernel:
+    def resolved(self, given: Any) -> Kernel:
         """Each rank resolves the kernel on the same rows, since one that holds a user's function may not pickle."""
         kernel, (n, d) = as_kernel(given), (self.n, self.x.shape[1])
-        if not (is_test or kernel._is_open()):
+        if not kernel._is_open():
             return kernel
-        estimates = is_test or any(isinstance(each, Whitened) for each in kernel._tree())
+        estimates = any(isinstance(each, Whitened) for each in kernel._tree())
         picks, rows = reference_rows(n, d) if estimates else evenly_spaced(n, MEDIAN_POINTS), self.shards.rows
         own = picks[(picks >= rows.start) & (picks < rows.stop)] - rows.start
         mean = self.everywhere(self.x.sum(0, True, dtype=torch.float64)).sum(0, True) / n
         reference = Reference(self.everywhere(self.x[own]), self.x.dtype, Run(self._backend), mean)
-        scores, resolved = self.everywhere(self.scores[own]) if is_test else None, []
-
-        def resolve() -> None:
-            if scores is None:
-                resolved.append(kernel._resolved(reference))
-            else:
-                resolved.append(resolve_kernel(choose_kernel(given, reference, scores), reference))
-
-        self.ranks.gather(resolve)
+        resolved: list[Kernel] = []
+        self.ranks.gather(lambda: resolved.append(kernel._resolved(reference)))
         return resolved[0]
 
-    def _check(self, x: Any, score: Any, weights: Any, is_test: bool, signed: bool, facts: Facts) -> tuple[int, Facts]:
+    def whole(self) -> Draws:
+        """On every rank. Shards without an axis of chains are the pieces of one chain."""
+        own = self._own
+        layout = own and (own.lengths, own._has_chain_axis, own.names, own.from_stan, is_unbounded(own))
+        lengths, are_chains, names, from_stan, unbounded = zip(
+            *filter(None, self.ranks.gather(lambda: layout)), strict=True
+        )
+        x, scores, *weights = next(self.shards.stream([[[range(self.n)]] * self.ranks.count]))
+        return Draws(x, scores, names[0], any(from_stan), weights=weights[0] if weights else None)._with(
+            lengths=sum(lengths, ()) if any(are_chains) else (self.n,), _is_unbounded=all(unbounded)
+        )
+
+    def _check(self, x: Any, score: Any, weights: Any, signed: bool, facts: Facts) -> tuple[int, Facts]:
         self.weights = None
         if hasattr(x, "__len__") and getattr(x, "ndim", None) != 0 and not len(x):
             self.x = as_real_tensor(x, "x").detach()
             return 0, facts
-        draws = checked(x, score, Run(self._backend), weights=weights)
+        self._own = draws = checked(x, score, Run(self._backend), unconstrains=True, weights=weights)
         self.x, self.scores = draws.rows, draws.scores
-        if is_test:
-            refuse_weights(draws, "this test")
-            if len(set(draws.lengths)) > 1:
-                lengths = ", ".join(map(str, draws.lengths))
-                raise ValueError(f"the chains must have one length, but have {lengths} draws")
-            facts["the length of the chains"] = draws.lengths[0] if draws._has_chain_axis else None
-        elif draws.weights is not None:
+        facts["the scale"] = draws._space and said_of(draws._space.model)
+        if draws.weights is not None:
             self.weights = draws.weights
             check_weights(self.weights[None], self.x[None], signed=signed)
         shape = {"x's columns": self.x.shape[1], "x's dtype": self.x.dtype, "x's device type": self.x.device.type}
@@ -104,10 +102,10 @@ class SharedSample:
         """All the ranks' `values`, end to end. Only for small ones."""
         return torch.cat([torch.from_numpy(part) for part in self.ranks.gather(lambda: values.cpu().numpy())])
 
-    def sum_over_pairs(self, compute: Callable[..., Tensor], lags: Window = TRIANGLE) -> Tensor:
+    def sum_over_pairs(self, compute: Callable[..., Tensor]) -> Tensor:
         """Adds up compute(block, window, *arrays) over all the ranks' blocks, in float64."""
         steps = _blocks.schedule(self.n, self.ranks.count)
-        wanted = [[block.ranges if block.ranges and block.window(lags) else [] for block in step] for step in steps]
+        wanted = [[block.ranges for block in step] for step in steps]
         stream = self.shards.stream(wanted)
 
         def own_sum() -> np.ndarray:
@@ -116,7 +114,7 @@ class SharedSample:
                 for step, arrays in zip(steps, stream, strict=True):
                     if len(arrays[0]):
                         block = step[self.ranks.rank]
-                        value = value + compute(block, block.window(lags), *arrays).cpu().numpy()
+                        value = value + compute(block, block.window(TRIANGLE), *arrays).cpu().numpy()
             finally:
                 for _ in stream:  # the other ranks still need this one's rows
                     pass

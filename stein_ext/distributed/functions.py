@@ -1,24 +1,27 @@
 """The statistics and the test, as sums over the ranks' blocks."""
 
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from stein_ext._pairs import Pairs
-from stein_ext._util import random as _random
 from stein_ext._util.checks import narrowed
 from stein_ext._util.inputs import check_choice, check_generator
 from stein_ext._util.run import BackendName, Run
 from stein_ext._util.sums import finished, pair_mass, pair_total, total
+from stein_ext._util.warn import warn
 from stein_ext._util.windows import Window
 from stein_ext.distributed import _blocks
+from stein_ext.distributed._pairs import SharedPairs
 from stein_ext.distributed._sample import Facts, SharedSample
+from stein_ext.draws import Draws
 from stein_ext.gof import SteinTestResult
-from stein_ext.gof._dependence import warn_if_dependent, warn_if_misarranged
-from stein_ext.gof._preamble import carries_warnings, check_size
+from stein_ext.gof._preamble import kernel_to_test, testable
 from stein_ext.gof._resampling.bootstrap import Bootstrap, BootstrapName
 from stein_ext.gof._resampling.draws import USUAL_DRAWS
+from stein_ext.gof._verdict import carries_warnings, judged
 from stein_ext.kernels import Kernel
 from stein_ext.types import Sample, Score
 
@@ -83,13 +86,15 @@ def _ksd_squared(
 
     unbiased = statistic == "u"
     sample = SharedSample(given, kernel, check_options, group, backend, signed=not unbiased)
-    largest, mass = _normalisers(sample, unbiased)
+    kernel, (largest, mass) = sample.resolved(kernel), _normalisers(sample, unbiased)
+    if scale := sample.facts["the scale"]:
+        warn(f"{scale}.")
     run = Run(backend, progress if sample.ranks.rank == 0 else False)
 
     @torch.no_grad()
     def block_sum(block: _blocks.Block, window: Window, x: Tensor, scores: Tensor, *weights: Tensor) -> Tensor:
         w = weights[0] / largest if weights else None
-        lower, diagonal = Pairs(x, scores, sample.kernel, run).row_sums(w, window)
+        lower, diagonal = Pairs(x, scores, kernel, run).row_sums(w, window)
         return pair_total(lower, diagonal, w, statistic if block.columns is None else "u")
 
     value = narrowed(sample.sum_over_pairs(block_sum) / mass, torch.float64)
@@ -119,6 +124,7 @@ def ksd_test(
     score: Score | None = None,
     kernel: Kernel | None = None,
     *,
+    weights: Any = None,
     n_resamples: int = USUAL_DRAWS,
     bootstrap: BootstrapName = "auto",
     flip_probability: float | None = None,
@@ -130,8 +136,8 @@ def ksd_test(
 ) -> SteinTestResult:
     """`se.ksd_test` of all the ranks' rows, with the draws that rank 0's `generator` would give it.
 
-    For the Markov bootstrap, shards of `(n, d)` are the pieces of one chain, and shards of
-    `(chains, n, d)` hold whole chains of one length.
+    Shards of `(n, d)` are the pieces of one chain, and shards of `(chains, n, d)` hold whole chains. `weights` are this
+    rank's. Rows on any two ranks may move together, so each rank gathers the whole sample, and they share the pairs.
 
     >>> import torch.distributed as dist
     >>> from stein_ext import distributed
@@ -144,36 +150,24 @@ def ksd_test(
     def check_options() -> Facts:
         Run.of(backend, progress)
         check_generator(generator)
-        return {"the bootstrap": Bootstrap(bootstrap, n_resamples, alpha, flip_probability)}
+        options = Bootstrap(bootstrap, n_resamples, alpha, flip_probability)
+        return {"the bootstrap": options, "whether a kernel is named": kernel is not None}
 
-    sample = SharedSample((x, score, None), kernel, check_options, group, backend, is_test=True)
-    test, n, device = sample.facts["the bootstrap"], sample.n, sample.x.device
-    chain_length = sample.facts.get("the length of the chains") or n
-    test.settle(chain_length < n)
-    lengths = [chain_length] * (n // chain_length) if test.name == "markov" else [n]
-    check_size(lengths[0])
+    sample = SharedSample((x, score, weights), kernel, check_options, group, backend)
+    ranks, whole = sample.ranks, sample.whole()
 
-    def prepare() -> int:
-        test.check_fits(min(n, 2 * n // sample.ranks.count), device)
-        if test.name == "markov":
-            warn_if_misarranged(sample.x, sample.scores, lengths[: max(1, len(sample.x) // chain_length)])
-        else:
-            warn_if_dependent(sample.x, sample.scores)
-        return _random.draw_seed(generator)
+    def test(draws: Draws) -> SteinTestResult:
+        prepared: list[Any] = []
 
-    seed, run = sample.ranks.gather(prepare)[0], Run(backend, progress if sample.ranks.rank == 0 else False)
-    test.adapt_to((sample.everywhere(column) for column in sample.x.T), lengths)
+        def prepare() -> int:
+            prepared.extend(
+                [sample.facts["the bootstrap"].on(draws, generator), kernel_to_test(kernel, draws, backend)]
+            )
+            return prepared[0].seed
 
-    def block_forms(block: _blocks.Block, window: Window, x: Tensor, scores: Tensor) -> Tensor:
-        multipliers = torch.cat([test.multipliers(seed, rows, lengths, device) for rows in block.ranges])
-        return Pairs(x, scores, sample.kernel, run).forms(multipliers, window)
+        seed, (resampling, chosen) = ranks.gather(prepare)[0], prepared
+        resampling.seed, run = seed, Run(backend, progress if ranks.rank == 0 else False)
+        return resampling.result(SharedPairs(ranks, resampling.draws, chosen, run), chosen)
 
-    def block_total(_: _blocks.Block, window: Window, x: Tensor, scores: Tensor) -> Tensor:
-        return Pairs(x, scores, sample.kernel, Run(backend)).total(window)
-
-    return test.result(
-        lambda lags: sample.sum_over_pairs(block_forms, lags),
-        lambda lags: sample.sum_over_pairs(block_total, lags),
-        n,
-        sample.kernel,
-    )
+    result, scale = judged(test, testable(whole, whole, 2), generator=generator), sample.facts["the scale"]
+    return replace(result, notes=(scale, *result.notes)) if scale else result

@@ -55,6 +55,8 @@ class Draws:
     _scores: Tensor | None = None
     _form = Form()
     _has_chain_axis = False
+    _is_unbounded = False  # by the word of a model that another rank holds
+    _space: Any = None  # the map from a bounded model's own points, if the rows are their images
     _places: Tensor | None = None  # of the rows in the table that they came from, where those are others
 
     def __init__(

@@ -118,10 +118,11 @@ def _climbed(density: Density, starts: Tensor, scale: Tensor) -> tuple[Tensor, T
     return x, heights
 
 
-def find_modes(density: Density, rows: Tensor, generator: torch.Generator | None) -> list[Mode]:
-    """From starts in and around the rows. A mode of negligible mass counts only if some of the rows lead to it."""
+def find_modes(density: Density, rows: Tensor, generator: torch.Generator | None, hints: Tensor | None) -> list[Mode]:
+    """From starts in and around the rows, and any `hints`. A negligible mode counts only if some rows lead to it."""
     scale = spread_of(rows)
     starts, own = _starts(rows, scale, generator)
+    starts = starts if hints is None else torch.cat([starts, hints])
     check_fits(
         24 * len(starts) * rows.shape[1] ** 2, rows.device, f"a search in {rows.shape[1]:,} dimensions", "; pass modes"
     )

@@ -1,23 +1,21 @@
 """The KSD test at many bandwidths, with one verdict."""
 
-from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from stein_ext._pairs import Pairs
-from stein_ext._util import random as _random
 from stein_ext._util.inputs import as_real_tensor
-from stein_ext._util.progress import Progress
 from stein_ext._util.run import BackendName, Run
+from stein_ext.draws import Draws
 from stein_ext.gof._preamble import (
-    carries_warnings,
     draws_to_test,
     kernel_to_test,
 )
 from stein_ext.gof._resampling.bootstrap import Bootstrap
 from stein_ext.gof._resampling.draws import USUAL_DRAWS
+from stein_ext.gof._verdict import carries_warnings, judged
 from stein_ext.gof.results import AggregatedResult
 from stein_ext.kernels import Kernel, as_kernel
 from stein_ext.kernels.base import widened
@@ -47,51 +45,41 @@ def aggregated_ksd_test(
     `bandwidths` default to the kernel's own times ten factors from 1/16 to 1. All share their signs. The
     statistic is -log of the least single p-value, and each draw is treated likewise, which is the joint
     correction. The result's `kernel` has the most significant bandwidth, and `singles` has every one.
-    `bootstrap="markov"` is for MCMC output, as in `ksd_test`.
 
     >>> x = torch.randn(500, 2, generator=torch.Generator().manual_seed(0))
     >>> aggregated_ksd_test(x, lambda x: 1 - x).reject
     True
     """
-    test = Bootstrap.of_signs(bootstrap, n_resamples, alpha, flip_probability)
-    draws = draws_to_test(x, score, Run.of(backend, progress), generator)
-    test.prepare(draws)
-    # Given bandwidths are in the units of x, so they name the kernel.
-    x, n, kernel = (
-        draws.rows,
-        len(draws.rows),
-        kernel_to_test(kernel if bandwidths is None else as_kernel(kernel), draws, backend),
-    )
-    test.check_fits(n, x.device)
-    if bandwidths is None:
-        kernels = [widened(kernel, factor, x) for factor in _BANDWIDTH_FACTORS]
-    else:
-        bandwidths = as_real_tensor(bandwidths, "bandwidths")
+    options, run = Bootstrap.of_signs(bootstrap, n_resamples, alpha, flip_probability), Run.of(backend, progress)
+    if bandwidths is not None:
+        kernel, bandwidths = (
+            as_kernel(kernel),
+            as_real_tensor(bandwidths, "bandwidths"),
+        )  # in x's units, so never whitened
         if bandwidths.ndim != 1 or len(bandwidths) == 0:
             raise ValueError(f"bandwidths must be a non-empty list of numbers, but has shape {tuple(bandwidths.shape)}")
-        kernels = [kernel.with_bandwidth(bandwidth) for bandwidth in bandwidths.tolist()]
-    signs = test.multipliers(_random.draw_seed(generator), range(n), draws.lengths, x.device)
-    singles = []
-    with Progress("aggregated test", progress, len(kernels)) as bar:
-        for single in kernels:
-            pairs = Pairs(x, draws.scores, single, Run(backend))
-            singles.append(test.result(partial(pairs.forms, signs), pairs.total, n, single))
-            bar.advance(1)
-    rows = [
-        torch.cat([x.new_tensor([each.statistic], dtype=torch.float64), each.null_distribution]) for each in singles
-    ]
-    evidence = _evidence(torch.stack(rows))
-    joint, best = evidence.amax(0), kernels[int(evidence[:, 0].argmax())]
-    return AggregatedResult.of(
-        joint[0],
-        joint[1:],
-        method="Aggregated KSD test",
-        alpha=test.alpha,
-        n=n,
-        kernel=best,
-        singles=tuple(singles),
-        **test.details,
-    )
+
+    def test(draws: Draws) -> AggregatedResult:
+        resampling, chosen = options.on(draws, generator), kernel_to_test(kernel, draws, backend)
+        if bandwidths is None:
+            kernels = [widened(chosen, factor, draws.rows) for factor in _BANDWIDTH_FACTORS]
+        else:
+            kernels = [chosen.with_bandwidth(bandwidth) for bandwidth in bandwidths.tolist()]
+        singles, points, scores = [], resampling.draws.rows, resampling.draws.scores
+        with run.bar("aggregated test", len(kernels)) as bar:
+            for single in kernels:
+                singles.append(resampling.result(Pairs(points, scores, single, run.quiet()), single))
+                bar.advance(1)
+        rows = [
+            torch.cat([each.null_distribution.new_tensor([each.statistic]), each.null_distribution]) for each in singles
+        ]
+        evidence = _evidence(torch.stack(rows))
+        joint, best = evidence.amax(0), kernels[int(evidence[:, 0].argmax())]
+        return AggregatedResult.of(
+            joint[0], joint[1:], method="Aggregated KSD test", kernel=best, singles=tuple(singles), **resampling.fields
+        )
+
+    return judged(test, draws_to_test(x, score, run, generator), generator=generator)
 
 
 def _evidence(values: Tensor) -> Tensor:

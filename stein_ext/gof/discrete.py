@@ -1,20 +1,25 @@
 """The KSD test for binary rows."""
 
+from dataclasses import replace
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from stein_ext._util import random as _random
 from stein_ext._util.inputs import check_generator
 from stein_ext._util.run import BackendName, Run
 from stein_ext._util.warn import warn
 from stein_ext.discrepancies.discrete import MOST_LOG_RATIO, BinaryPairs, log_ratios_at
-from stein_ext.gof._preamble import carries_warnings, check_testable
-from stein_ext.gof._resampling.bootstrap import Bootstrap, BootstrapName
+from stein_ext.gof._preamble import check_testable
+from stein_ext.gof._resampling.bootstrap import Bootstrap, BootstrapName, ByBlocks
 from stein_ext.gof._resampling.draws import USUAL_DRAWS
+from stein_ext.gof._verdict import carries_warnings
 from stein_ext.gof.results import ResampledResult
 from stein_ext.intake import as_draws
+from stein_ext.models.binary import as_bits
 from stein_ext.types import HasLogRatios, LogDensity, Sample
 
+_MOST_VALUES = 2**22
 _FEWEST_FLIPS = 5  # expected at an entry, for their absence to be mere noise
 
 
@@ -35,6 +40,7 @@ def discrete_ksd_test(
     """Test whether the binary rows of `x` come from `model`. It and `gamma` are as in `discrete_ksd_squared`.
 
     The other options are those of `ksd_test`. The result's `kernel` is the one that equals k on rows coded ±1.
+    An entry that these rows would flip fewer than 5 times is left out.
 
     >>> x = Ising.lattice(4, 8.0).sample(300, burn_in=20, generator=torch.Generator().manual_seed(0))
     >>> discrete_ksd_test(x, Ising.lattice(4, 4.0)).reject
@@ -42,38 +48,47 @@ def discrete_ksd_test(
     """
     Run.of(backend, progress)
     check_generator(generator)
-    test, draws = Bootstrap(bootstrap, n_resamples, alpha, flip_probability), as_draws(x, needs_scores=False)
+    options, draws = Bootstrap(bootstrap, n_resamples, alpha, flip_probability), as_draws(x, needs_scores=False)
     check_testable(draws, x, 2)
     with torch.no_grad():
-        rows, lengths, ratios = draws.rows.detach(), draws.lengths, log_ratios_at(draws, model)
-    test.prepare(draws := draws._with(rows=rows, _scores=ratios.to(rows.dtype)), is_discrete=True)
+        ratios = log_ratios_at(draws, model)
     if ratios.max() > MOST_LOG_RATIO:
         warn(f"log ratios of up to {ratios.max().item():.0f} were cut to {MOST_LOG_RATIO:.0f}, or u would overflow.")
-    test.check_fits(len(draws.rows), rows.device)
-    pairs = BinaryPairs(draws.rows, ratios.clamp(max=MOST_LOG_RATIO), gamma, backend, progress)
-    multipliers = test.multipliers(_random.draw_seed(generator), range(len(draws.rows)), lengths, rows.device)
-    result = test.result(
-        lambda lags: pairs.difference(lambda each: each.forms(multipliers, lags)),
-        lambda lags: pairs.difference(lambda each: each.total(lags)),
-        len(draws.rows),
-        pairs.kernel,
-        "Discrete KSD test",
+    draws = draws._with(rows=draws.rows.detach(), _scores=ratios.clamp(max=MOST_LOG_RATIO))
+    resampling = options.on(draws, generator, may_repeat=not _has_copies(draws.rows, draws.scores))
+    rows, ratios, n = resampling.draws.rows, resampling.draws.scores, len(draws.rows)
+    # Each ratio has mean 1, but owes much of that to the flipped state. Without it, a right sample is rejected.
+    flips = ratios.clamp(max=0).exp().mean(0) * (resampling.blocks.worth if isinstance(resampling, ByBlocks) else n)
+    is_kept = flips >= _FEWEST_FLIPS
+    kept = is_kept if is_kept.any() else ~is_kept
+    pairs = BinaryPairs(
+        rows[:, kept], ratios[:, kept], 1 / rows.shape[1] if gamma is None else gamma, backend, progress
     )
-    _warn_if_cold(ratios, result.null_distribution.abs().mean().item())
-    return result
-
-
-def _warn_if_cold(log_ratios: Tensor, noise: float) -> None:
-    """Each ratio has mean 1, but may owe much of it to states that so few rows would not hold.
-
-    A row with the ratio a has a neighbour with the ratio 1 / a, which is a times as likely.
-    """
-    expected_neighbours = log_ratios.sort(0).values.clamp(max=1).exp().cumsum(0)
-    share = (expected_neighbours < 1).double().mean(0)
-    unseen = share.minimum(1 - log_ratios.exp().mean(0)).clamp(min=0) * (share > 1 / _FEWEST_FLIPS)
-    if unseen.square().sum() > noise:
-        warn(
-            f"the model is too cold for {len(log_ratios):,} rows: entry {int(unseen.argmax())} so seldom flips that "
-            "the states which balance its ratio do not turn up. A correct sample would be rejected too often. Take "
-            "more rows."
+    result = resampling.result(pairs, pairs.kernel, "Discrete KSD test")
+    if not is_kept.any():
+        return result._doubted(
+            f"the model is too cold for {n:,} rows: no entry would flip {_FEWEST_FLIPS} times. Take more."
         )
+    if is_kept.all():
+        return result
+    entries = ", ".join(draws._labels[k] for k in (~is_kept).nonzero()[:10, 0].tolist())
+    note = (
+        f"{int((~is_kept).sum()):,} of the entries would flip under {_FEWEST_FLIPS} times, and are left out: {entries}"
+    )
+    return replace(result, notes=(*result.notes, note))
+
+
+def _has_copies(x: Tensor, log_ratios: Tensor) -> bool:
+    """Beyond chance: a row should equal another as often as it is one flip from another, over the sum of its ratios."""
+    every = slice(None, None, -(-x.numel() // _MOST_VALUES))
+    bits, ratios = as_bits(x[every]).cpu().numpy().astype(np.int64), log_ratios[every].exp().cpu().numpy()
+    digits = np.random.default_rng(0).integers(2**62, size=bits.shape[1])
+    keys, first, counts = np.unique(bits @ digits, return_index=True, return_counts=True)
+    if (equal := (counts * (counts - 1)).sum()) == 0:
+        return False
+    neighbours = keys[:, None] + (1 - 2 * bits[first]) * digits
+    places = np.searchsorted(keys, neighbours).clip(max=len(keys) - 1)
+    near = (counts[places] * (keys[places] == neighbours)).sum(1)
+    chance = (counts * near / ratios[first].sum(1).clip(min=1)).sum()
+    is_cold = (counts * (counts - 1))[ratios[first].sum(1) < 1].sum()  # where copies are no surprise
+    return bool(equal - is_cold > 3 * chance + 0.02 * len(bits) + 10)

@@ -11,19 +11,23 @@ from torch import Tensor
 from stein_ext._pairs import Pairs
 from stein_ext._util import random as _random
 from stein_ext._util.checks import ResultOverflowError, is_finite
-from stein_ext._util.inputs import as_count, as_level, as_number
+from stein_ext._util.inputs import as_count, as_number
 from stein_ext._util.memory import check_fits
 from stein_ext._util.progress import Progress
 from stein_ext._util.ranges import cut, slices
 from stein_ext._util.run import BackendName, Run
+from stein_ext._util.spacing import evenly_spaced
+from stein_ext._util.sums import pair_mass
+from stein_ext.dependence import Blocks
+from stein_ext.draws import Draws
 from stein_ext.gof._preamble import (
-    carries_warnings,
     draws_to_test,
     kernel_to_test,
     warn_if_native,
-    warn_of_rows,
 )
-from stein_ext.gof._resampling.draws import USUAL_DRAWS, draws_for
+from stein_ext.gof._resampling.bootstrap import Bootstrap, ByBlocks
+from stein_ext.gof._resampling.draws import USUAL_DRAWS
+from stein_ext.gof._verdict import carries_warnings, judged
 from stein_ext.gof.results import FSSDResult
 from stein_ext.intake import other_points
 from stein_ext.kernels import Kernel, as_kernel
@@ -55,7 +59,8 @@ def fssd_test(
     """The linear-time test of Jitkrittum et al. (2017), on the witness at J locations.
 
     With τᵢ the dJ terms of row i in the witness, over √(dJ), the statistic is n times the mean of τᵢᵀτⱼ
-    over i ≠ j. Its null is Σ λ(Z² - 1), over the eigenvalues λ of τ's covariance.
+    over i ≠ j. Its null is Σ λ(Z² - 1), over the eigenvalues λ of τ's covariance. If the rows are not independent,
+    it comes from a sign for each block, as in `ksd_test`.
 
     `locations` is a `(J, d)` array, or how many to draw from a Gaussian fitted to `x`. With `optimise`,
     the default for drawn ones, they and a `"median"` bandwidth are tuned for power on `train_fraction` of
@@ -65,45 +70,47 @@ def fssd_test(
     >>> fssd_test(x, lambda x: 1 - x).reject
     True
     """
-    resamples, alpha = draws_for(n_resamples, alpha), as_level(alpha)
-    draws = draws_to_test(x, score, Run.of(backend, progress), generator, least=_FEWEST_POINTS)
-    warn_of_rows(draws)
+    options, run = Bootstrap("auto", n_resamples, alpha), Run.of(backend, progress)
+    given = draws_to_test(x, score, run, generator, least=_FEWEST_POINTS)
     warn_if_native(backend, "fssd_test")
-    original, x, scores = x, draws.rows, draws.scores
-    (n, d), tune_bandwidth = x.shape, follows_the_median(as_kernel(kernel))
     drawn = isinstance(locations, numbers.Number) or getattr(locations, "ndim", None) == 0
-    locations = locations if drawn else other_points(draws, original, locations, "locations").detach()
-    count = as_count(locations, "locations") if drawn else len(locations)
-    check_fits(
-        8 * (4 * d * count * min(n, d * count) + resamples), x.device, f"{count:,} locations in {d:,} dimensions"
-    )
-    kernel = kernel_to_test(kernel, draws, backend)
-    with torch.inference_mode(False), torch.no_grad(), Progress("FSSD test", progress, n) as bar:
-        at = _gaussian_draws(x, count, generator) if drawn else locations
+    locations = locations if drawn else other_points(given, x, locations, "locations").detach()
+    count, (n, d) = as_count(locations, "locations") if drawn else len(locations), given.rows.shape
+    size = 8 * (4 * d * count * min(n, d * count) + options.resamples)
+    check_fits(size, given.rows.device, f"{count:,} locations in {d:,} dimensions")
+
+    def test(draws: Draws) -> FSSDResult:
+        blocks, chosen = Blocks.of(draws), kernel_to_test(kernel, draws, backend)
+        x, scores, rows = blocks.draws.rows, blocks.draws.scores, None
+        at = _gaussian_draws(draws.rows, count, generator) if drawn else locations
         if drawn if optimise is None else optimise:
-            held_out = _training_size(n, train_fraction, d * count)
-            training, test = _random.permutation(n, x, generator).tensor_split([held_out])
-            at, factor = _optimised(x[training], scores[training], at, kernel, tune_bandwidth, backend)
-            kernel = widened(kernel, factor, x)
-            x, scores, at = x[test], scores[test], at.to(x.dtype)
-            bar.advance(held_out)
-        parts, eigenvalues = _summarise(x, scores, at, kernel, backend, bar)
-        null = torch.cat(
-            [
-                (_random.normal((len(part), len(eigenvalues)), eigenvalues, generator).square_() - 1) @ eigenvalues
-                for part in cut(resamples, max(1, _VALUES_AT_ONCE // len(eigenvalues)))
-            ]
-        )
-    ranked = at[parts.argsort(descending=True, stable=True)]
-    return FSSDResult.of(
-        parts.sum(),
-        null,
-        method=f"FSSD test ({count} locations)",
-        alpha=alpha,
-        n=n,
-        kernel=kernel,
-        locations=ranked,
-    )
+            held_out = _training_size(len(draws.rows), train_fraction, d * count)
+            if blocks.are_rows_independent:
+                training, rows = _random.permutation(len(x), x, generator).tensor_split([held_out])
+            else:
+                training, rows = blocks.split([train_fraction, 1 - train_fraction])
+                training = blocks.equally_weighted(training, generator)
+                training = training[evenly_spaced(len(training), held_out)]
+            if len(training) > 1:
+                tunes = follows_the_median(as_kernel(kernel))
+                at, factor = _optimised(x[training], scores[training], at, chosen, tunes, backend)
+                chosen, at = widened(chosen, factor, x), at.to(x.dtype)
+            x, scores = x[rows], scores[rows]
+        with run.bar("FSSD test", len(x)) as bar:
+            chunks = _chunks(x, scores, at, chosen, backend, bar)
+            if blocks.are_rows_independent:
+                parts, null = _by_eigenvalues(chunks, len(x), options.resamples, generator)
+                fields = {"alpha": options.alpha, "n": len(draws.rows)}
+            else:
+                resampling = ByBlocks(options, blocks, len(draws.rows), generator)
+                (parts, null), fields = _by_blocks(chunks, resampling, rows), resampling.fields
+        ranked = at[parts.argsort(descending=True, stable=True)]
+        ranked = ranked if draws._space is None else draws._space.constrain(ranked)
+        method = f"FSSD test ({count} locations)"
+        return FSSDResult.of(parts.sum(), null, method=method, kernel=chosen, locations=ranked, **fields)
+
+    with torch.inference_mode(False), torch.no_grad():
+        return judged(test, given, generator=generator)
 
 
 def _training_size(n: int, fraction: Any, features: int) -> int:
@@ -156,19 +163,36 @@ def _optimised(
     return start + moves(shift), math.exp(log_factor.item())
 
 
-def _summarise(
-    x: Tensor, scores: Tensor, at: Tensor, kernel: Kernel, backend: BackendName, progress: Progress
+def _chunks(
+    x: Tensor, scores: Tensor, at: Tensor, kernel: Kernel, backend: BackendName, bar: Progress
+) -> Iterator[Tensor]:
+    for rows in slices(len(x), len(x) if len(x) <= at.numel() else max(256, _VALUES_AT_ONCE // at.numel())):
+        yield _features(Pairs(x[rows], scores[rows], kernel, Run(backend)), at)
+        bar.advance(rows.stop - rows.start)
+
+
+def _by_blocks(chunks: Iterator[Tensor], resampling: ByBlocks, rows: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each location's part of the statistic, and draws from its null distribution. The chunks are of these rows."""
+    blocks, weights, start = resampling.blocks, resampling.draws.weights, 0
+    rows = torch.arange(blocks.ends[-1], device=blocks.labels.device) if rows is None else rows
+    weights = torch.ones_like(blocks.labels, dtype=torch.float64) if weights is None else weights
+    sums = squares = weights.new_zeros(())
+    for tau in chunks:
+        own, start = rows[start : start + len(tau)], start + len(tau)
+        sums, squares = sums + blocks.sums(tau, own), squares + weights[own].square() @ tau.square().sum(2)
+    _check_witness(gram := sums.flatten(1) @ sums.flatten(1).T)
+    scale, forms = len(rows) / pair_mass(weights[rows], "u").clamp(min=1e-300), resampling.forms(2 * gram.tril(-1))
+    parts = (sums.sum(0).square().sum(1) - squares) * scale
+    return parts, parts.sum() + (forms[1:] - forms[0]) * scale
+
+
+def _by_eigenvalues(
+    chunks: Iterator[Tensor], n: int, resamples: int, generator: torch.Generator | None
 ) -> tuple[Tensor, Tensor]:
-    """Each location's part of the statistic, and the eigenvalues of τ's covariance."""
-    n, size = len(x), at.numel()
-
-    def chunks() -> Iterator[Tensor]:
-        for rows in slices(n, n if n <= size else max(256, _VALUES_AT_ONCE // size)):
-            yield _features(Pairs(x[rows], scores[rows], kernel, Run(backend)), at)
-            progress.advance(rows.stop - rows.start)
-
-    sums = squares = products = shift = x.new_zeros((), dtype=torch.float64)
-    for index, tau in enumerate(chunks()):
+    """Likewise, from the eigenvalues of τ's covariance."""
+    sums = squares = products = shift = torch.zeros((), dtype=torch.float64)
+    for index, tau in enumerate(chunks):
+        size = tau[0].numel()
         sums, squares = sums + tau.sum(0), squares + tau.square().sum((0, 2))
         shift = shift if index else tau.mean(0)  # near the mean, so that the covariance does not cancel
         centred = (tau - shift).flatten(1)
@@ -176,8 +200,17 @@ def _summarise(
     if n > size:
         offset = (sums / n - shift).flatten()
         products -= n * torch.outer(offset, offset)
+    _check_witness(products)
+    values = torch.linalg.eigvalsh(products / n).clamp_(min=0)
+    null = [
+        (_random.normal((len(part), len(values)), values, generator).square_() - 1) @ values
+        for part in cut(resamples, max(1, _VALUES_AT_ONCE // len(values)))
+    ]
+    return (sums.square().sum(1) - squares) / (n - 1), torch.cat(null)
+
+
+def _check_witness(products: Tensor) -> None:
     if not is_finite(products):
         raise ResultOverflowError("the witness overflows torch.float64: rescale the points and scores")
     if not products.any():
         raise ValueError("the witness has no variance at these locations: move them, or widen the bandwidth")
-    return (sums.square().sum(1) - squares) / (n - 1), torch.linalg.eigvalsh(products / n).clamp_(min=0)

@@ -1,19 +1,19 @@
 """The quadratic-time goodness-of-fit test."""
 
-from functools import partial
+from typing import Any
 
 import torch
 
 from stein_ext._pairs import Pairs
-from stein_ext._util import random as _random
 from stein_ext._util.run import BackendName, Run
+from stein_ext.draws import Draws
 from stein_ext.gof._preamble import (
-    carries_warnings,
     draws_to_test,
     kernel_to_test,
 )
 from stein_ext.gof._resampling.bootstrap import Bootstrap, BootstrapName
 from stein_ext.gof._resampling.draws import USUAL_DRAWS
+from stein_ext.gof._verdict import carries_warnings, judged
 from stein_ext.gof.results import ResampledResult
 from stein_ext.kernels import Kernel
 from stein_ext.types import Sample, Score
@@ -25,6 +25,7 @@ def ksd_test(
     score: Score | None = None,
     kernel: Kernel | None = None,
     *,
+    weights: Any = None,
     n_resamples: int = USUAL_DRAWS,
     bootstrap: BootstrapName = "auto",
     flip_probability: float | None = None,
@@ -36,11 +37,13 @@ def ksd_test(
     """Test whether the rows of `x` come from the model whose score is `score`.
 
     The statistic is the U-statistic of KSD², and the p-value is (1 + #{draw ≥ statistic}) / (1 + n_resamples).
-    A Rademacher draw is Σ_{i≠j} wᵢwⱼuᵢⱼ / (n(n - 1)) with w = ±1; a multinomial one is Σ_{i≠j} wᵢwⱼuᵢⱼ
-    with w = (counts - 1) / n. Both need independent rows.
+    By default the test finds the rows that move together, such as a chain's neighbours or a row's copies, and a draw
+    gives each block of them a random sign. It takes importance `weights`, one for each row. The result's `notes` say
+    what was found, and it is `inconclusive` if the sample cannot be judged.
 
-    `bootstrap="markov"` is for MCMC output, as `(n, d)` or `(chains, n, d)`. Its signs change from one
-    row to the next with `flip_probability`, which by default follows from the chains' autocorrelation.
+    The named bootstraps give each row a multiplier, and cost several times as much. A Rademacher draw is
+    Σ_{i≠j} wᵢwⱼuᵢⱼ / (n(n - 1)) with w = ±1; a multinomial one is Σ_{i≠j} wᵢwⱼuᵢⱼ with w = (counts - 1) / n. Both need
+    independent rows. The Markov bootstrap's signs change from one row to the next with `flip_probability`.
 
     The default kernel is `IMQ()`, which is whitened if the sample is badly scaled; the result shows which.
 
@@ -48,12 +51,10 @@ def ksd_test(
     >>> ksd_test(x, lambda x: 1 - x).reject
     True
     """
-    test = Bootstrap(bootstrap, n_resamples, alpha, flip_probability)
-    draws = draws_to_test(x, score, Run.of(backend, progress), generator)
-    test.prepare(draws)
-    n, device = len(draws.rows), draws.rows.device
-    test.check_fits(n, device)
-    kernel = kernel_to_test(kernel, draws, backend)
-    pairs = Pairs(draws.rows, draws.scores, kernel, Run(backend, progress))
-    multipliers = test.multipliers(_random.draw_seed(generator), range(n), draws.lengths, device)
-    return test.result(partial(pairs.forms, multipliers), pairs.total, n, kernel)
+    options, run = Bootstrap(bootstrap, n_resamples, alpha, flip_probability), Run.of(backend, progress)
+
+    def test(draws: Draws) -> ResampledResult:
+        resampling, chosen = options.on(draws, generator), kernel_to_test(kernel, draws, backend)
+        return resampling.result(Pairs(resampling.draws.rows, resampling.draws.scores, chosen, run), chosen)
+
+    return judged(test, draws_to_test(x, score, run, generator, weights=weights), generator=generator)

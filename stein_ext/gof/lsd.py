@@ -14,12 +14,14 @@ from stein_ext._util.inputs import as_count, as_level, as_number, as_positive, c
 from stein_ext._util.memory import check_fits
 from stein_ext._util.progress import Progress
 from stein_ext._util.run import BackendName, Run
+from stein_ext.dependence import Blocks
+from stein_ext.draws import Draws
 from stein_ext.gof._preamble import (
-    carries_warnings,
+    account_of,
     draws_to_test,
     moving_columns,
-    warn_of_rows,
 )
+from stein_ext.gof._verdict import carries_warnings, judged
 from stein_ext.gof.identity import FEWEST_FOR_T, t_of
 from stein_ext.gof.results import CriticResult, upper_tail
 from stein_ext.learned import AffineCritic, MLPCritic
@@ -54,11 +56,11 @@ def lsd_test(
     backend: BackendName = "auto",
     progress: bool | None = None,
 ) -> CriticResult:
-    """Test whether the independent rows of `x` come from the model, with a learned critic.
+    """Test whether the rows of `x` come from the model, with a learned critic.
 
-    The rows are shuffled and `split` three ways. A critic f is trained on the first part to maximise
-    mean[sᵀf + div f] - `penalty` · mean |f|², or with `objective="ratio"` mean / std in place of the
-    first mean. The step with the best mean / std on the second part is kept, or the last if that is empty.
+    The rows are `split` three ways: at random, or in stretches if they are not independent. A critic f is trained on
+    the first part to maximise mean[sᵀf + div f] - `penalty` · mean |f|², or with `objective="ratio"` mean / std in
+    place of the first mean. The step with the best mean / std on the second part is kept, or the last if that is empty.
     On the third, t = √n · mean / std is compared with the upper tail of the standard normal.
 
     `critic` is `"mlp"`, with one or two `hidden` widths; `"affine"`, which has a closed form; or
@@ -78,45 +80,56 @@ def lsd_test(
     penalty = as_positive(penalty, "penalty")
     steps, batch_size = as_count(steps, "steps"), as_count(batch_size, "batch_size", 2)
     recipe = Recipe(steps, batch_size, as_positive(learning_rate, "learning_rate"), objective, trace)
-    alpha, whole = as_level(alpha), draws_to_test(x, score, Run.of(backend, progress), generator, least=1)
-    warn_of_rows(whole)
-    draws = whole if (kept := moving_columns(whole)) is None else whole._columns(kept)
-    x, affine = draws.rows, critic == "affine"
-    sizes = split_sizes(len(x), (AFFINE_SPLIT if affine else SPLIT) if split is None else split)
+    alpha = as_level(alpha)
 
-    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(x.device.type, enabled=False):
-        order = _random.permutation(len(x), x, generator)
-        training, validation, test = zip(draws.rows[order].split(sizes), draws.scores[order].split(sizes), strict=True)
-        curves: TrainingCurves | None = None
-        trained: nn.Module
-        working: nn.Module
-        if affine:
-            trained = working = AffineCritic.fit(*training)
-        else:
-            units = Units.of(*training)
-            if isinstance(critic, nn.Module):
-                trained = copy.deepcopy(critic).to(x)
-                seed = _random.draw_seed(generator)
-                working = trained if kept is None else OnColumns(trained, whole.rows[0], kept)
-                working = working if isinstance(working, Critic) else WithOwnRandomness(working, seed, x.device)
+    def test(whole: Draws) -> CriticResult:
+        blocks, kept = Blocks.of(whole), moving_columns(whole)
+        draws = blocks.draws if kept is None else blocks.draws._columns(kept)
+        x, affine = draws.rows, critic == "affine"
+        sizes = split_sizes(len(whole.rows), (AFFINE_SPLIT if affine else SPLIT) if split is None else split)
+
+        with torch.inference_mode(False), torch.enable_grad(), torch.autocast(x.device.type, enabled=False):
+            if blocks.are_rows_independent:
+                parts = list(_random.permutation(len(x), x, generator).split(sizes))
             else:
-                _check_training_fits(x, hidden, max(sizes))
-                trained = working = MLPCritic(x.shape[1], hidden, generator=generator).adopt(units)
-            with Progress("training the critic", progress, steps) as bar:
-                curves = train(working, training, validation, units, penalty, recipe, generator, bar)
-        t = t_of(*test, working.eval(), trace, generator)
-    if kept is not None and isinstance(critic, str):
-        trained = AmongColumns(trained, kept)
-    name = critic if isinstance(critic, str) else type(critic).__name__
-    return CriticResult(
-        method=f"LSD test ({name} critic)",
-        statistic=t,
-        pvalue=upper_tail(t),
-        alpha=alpha,
-        n=len(x),
-        critic=trained,
-        curves=curves,
-    )
+                parts = blocks.split([size / sum(sizes) for size in sizes])
+                if min(len(parts[0]), len(parts[2])) < 2:
+                    raise ValueError(f"x has too few distinct points for the split: {len(x)}")
+                parts[:2] = (blocks.equally_weighted(rows, generator) for rows in parts[:2])
+            training, validation, tested = ((draws.rows[rows], draws.scores[rows]) for rows in parts)
+            curves: TrainingCurves | None = None
+            trained: nn.Module
+            working: nn.Module
+            if affine:
+                trained = working = AffineCritic.fit(*training)
+            else:
+                units = Units.of(*training)
+                if isinstance(critic, nn.Module):
+                    trained = copy.deepcopy(critic).to(x)
+                    seed = _random.draw_seed(generator)
+                    working = trained if kept is None else OnColumns(trained, whole.rows[0], kept)
+                    working = working if isinstance(working, Critic) else WithOwnRandomness(working, seed, x.device)
+                else:
+                    _check_training_fits(x, hidden, max(sizes))
+                    trained = working = MLPCritic(x.shape[1], hidden, generator=generator).adopt(units)
+                with Progress("training the critic", progress, steps) as bar:
+                    curves = train(working, training, validation, units, penalty, recipe, generator, bar)
+            t = t_of(*tested, working.eval(), trace, generator, blocks, parts[2])
+        if kept is not None and isinstance(critic, str):
+            trained = AmongColumns(trained, kept)
+        name = critic if isinstance(critic, str) else type(critic).__name__
+        return CriticResult(
+            method=f"LSD test ({name} critic)",
+            statistic=t,
+            pvalue=upper_tail(t),
+            alpha=alpha,
+            n=len(whole.rows),
+            critic=trained,
+            curves=curves,
+            **account_of(blocks),
+        )
+
+    return judged(test, draws_to_test(x, score, Run.of(backend, progress), generator, least=1), generator=generator)
 
 
 def _check_training_fits(x: torch.Tensor, hidden: Any, rows: int) -> None:

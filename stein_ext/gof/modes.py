@@ -9,21 +9,27 @@ from torch import Tensor
 
 from stein_ext._util import random as _random
 from stein_ext._util.checks import check_finite
-from stein_ext._util.inputs import as_level, check_generator
+from stein_ext._util.inputs import as_level, as_real_tensor, check_generator
 from stein_ext._util.memory import check_fits
 from stein_ext._util.ranges import cut
+from stein_ext._util.run import Run
+from stein_ext._util.warn import recorded
+from stein_ext.dependence import Blocks, in_order
+from stein_ext.dependence.blocks import LEAST_WORTH
 from stein_ext.draws import Draws
 from stein_ext.gof._modes import MOST_MODES, Density, Mode, find_modes, mode_at, spread_of
-from stein_ext.gof._preamble import carries_warnings, check_testable, warn_of_rows
+from stein_ext.gof._preamble import check_testable
 from stein_ext.gof._resampling.autocorrelation import time_of_mean
 from stein_ext.gof._resampling.draws import USUAL_DRAWS, draws_for
+from stein_ext.gof._verdict import carries_warnings, with_support
 from stein_ext.gof.results import ModeWeightResult
 from stein_ext.intake import as_draws, other_points
+from stein_ext.intake.bounded import on_the_whole_space
 from stein_ext.models.log_densities import LogDensityScore
 from stein_ext.models.scores import is_distribution
 from stein_ext.types import LogDensity, Sample
 
-_FEWEST_POINTS, _SEARCH_SHARE, _MOST_SEARCH_ROWS = 20, 0.15, 2000
+FEWEST_POINTS, _SEARCH_SHARE, _MOST_SEARCH_ROWS = 20, 0.15, 2000
 _MOST_GROUPS, _ROWS_AT_ONCE = 128, 2**14
 
 
@@ -43,8 +49,8 @@ def mode_weight_test(
 ) -> ModeWeightResult:
     """Test whether each mode of the model has its due share of `x`, which no other Stein test can see.
 
-    `log_prob` maps `(n, d)` points to their unnormalised log density, or is a `Distribution`. `x` is `(n, d)`
-    independent rows, or chains, as `(chains, n, d)` or a list. `modes` is a `(modes, d)` array. By default they are
+    `log_prob` maps `(n, d)` points to their unnormalised log density, or is a `Distribution`. `modes`
+    is a `(modes, d)` array. By default they are
     searched for, those that the sample misses too, in and around 15% of the rows, which the test then leaves out.
 
     Each row is moved to the matching place in every mode. The model says how likely it was to be in each, and the
@@ -58,22 +64,28 @@ def mode_weight_test(
     check_generator(generator)
     resamples, alpha = draws_for(n_resamples, alpha), as_level(alpha)
     draws = as_draws(x, log_prob if is_distribution(log_prob) else None, needs_scores=False)
-    given, lengths, are_chains = draws.rows, list(draws.lengths), draws._has_chain_axis
-    draws._check_finite(points := given.detach().double(), "x")
-    check_testable(draws, x, _FEWEST_POINTS)
+    draws._check_finite(draws.rows, "x")
+    check_testable(draws, x, FEWEST_POINTS)
     if (log_prob := known_log_prob(draws) if log_prob is None else log_prob) is None:
         raise TypeError("mode_weight_test needs log_prob, or Draws that hold it")
-    if is_distribution(log_prob):
-        draws._scorer("auto", "log_prob").check_model(points)
+    # The points stand in for the scores, which this test does not need.
+    draws = draws._with(rows=draws.rows.detach(), _scores=draws.rows.detach(), log_prob=log_prob)
+    if is_distribution(log_prob) and draws._space is None:
+        with recorded(silently=True):  # of its bounds
+            draws._with(model=log_prob)._scorer("auto", "log_prob").check_model(draws.rows)
+        draws = on_the_whole_space(draws, Run(), "log_prob", False, log_prob)
+    draws, notes = in_order(draws._with(_scores=draws.rows))
+    given, points, lengths, log_prob = draws.rows, draws.rows.double(), list(draws.lengths), draws.log_prob
+    blocks = Blocks.of(draws)
+    are_chains = draws._has_chain_axis or not blocks.are_rows_independent
     density = Density(draws._function(log_prob, "log_prob"))
     with torch.no_grad(), torch.autocast(points.device.type, enabled=False):
         heights = torch.cat([density.raw(part) for part in points.split(_ROWS_AT_ONCE)])
         check_finite(heights[None], "log_prob")
-        warn_of_rows(draws._with(rows=points, _scores=points), as_chains=are_chains)
         is_tested = torch.ones_like(heights, dtype=torch.bool)
         if modes is None:
             is_tested[_search_rows(points, lengths, are_chains, generator)] = False
-            found = find_modes(density, points[~is_tested], generator)
+            found = find_modes(density, points[~is_tested], generator, _components(draws))
         else:
             centres = other_points(draws._with(rows=points), x, modes, "modes").detach()
             found = _given_modes(density, centres, spread_of(points))
@@ -98,15 +110,39 @@ def mode_weight_test(
     counts = torch.bincount(labels, minlength=len(found)).double()
     shares = _model_shares(logits, counts)
     order = shares.argsort(descending=True, stable=True) if modes is None else torch.arange(len(found))
-    return ModeWeightResult(
+    centres = torch.stack([found[k].centre for k in order]).to(given)
+    result = ModeWeightResult(
         method="Mode weight test",
         alpha=alpha,
         n=len(points),
-        modes=torch.stack([found[k].centre for k in order]).to(given),
+        modes=centres if draws._space is None else draws._space.constrain(centres),
         sample_shares=(counts / len(points))[order].to(given),
         model_shares=shares[order].to(given),
+        notes=notes,
         **verdict,
     )
+    if not result.reject and (worth := int(is_tested.sum()) / (result.autocorrelation_time or 1)) < LEAST_WORTH:
+        result = result._doubted(
+            f"the rows change mode so seldom that they are worth about {worth:.0f} independent draws. Run the chains "
+            "for longer; or, if the rows are independent but in some order, shuffle them."
+        )
+    return with_support(result, draws)
+
+
+def _components(draws: Draws) -> Tensor | None:
+    """The means of a mixture's components, at which a narrow mode cannot hide from the search."""
+    own = draws if draws._space is None else draws._space.own
+    model = getattr(own.log_prob, "__self__", own.log_prob)
+    while not hasattr(model, "component_distribution") and type(model).__name__ == "Independent":
+        model = model.base_dist
+    try:
+        means = as_real_tensor(model.component_distribution.mean, "mean").detach().to(draws.rows.device, torch.float64)
+        means = means.movedim(-1 - len(model.event_shape), 0)
+        means = means.reshape(len(means), -1).expand(-1, own.rows.shape[1])
+        means = means[means.isfinite().all(1)][: 4 * MOST_MODES]
+        return means if draws._space is None else draws._space.image(means)[0]
+    except (AttributeError, NotImplementedError, RuntimeError, ValueError):  # it is no mixture, or has no means
+        return None
 
 
 def known_log_prob(draws: Draws) -> Any:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from stein_ext.kernels import Kernel
 from stein_ext.learned.training import TrainingCurves
 
+_Doubted = TypeVar("_Doubted", bound="SteinTestResult")
 _Result = TypeVar("_Result", bound="ResampledResult")
 
 
@@ -25,10 +26,15 @@ class SteinTestResult:
     kernel: Kernel | None = None  # with the bandwidth that was used
     null_distribution: Tensor | None = field(default=None, repr=False)  # the resampled statistics
     warnings: tuple[str, ...] = ()  # the reasons to doubt the verdict
+    inconclusive: bool = False  # the sample cannot be judged, and the warnings say why
+    notes: tuple[str, ...] = ()  # what was found about the rows and the model, and allowed for
 
     @property
     def reject(self) -> bool:
-        return self.pvalue <= self.alpha
+        return self.pvalue <= self.alpha and not self.inconclusive
+
+    def _doubted(self: _Doubted, reason: str) -> _Doubted:
+        return replace(self, inconclusive=True, warnings=(*self.warnings, reason))
 
     def details(self) -> dict[str, Any]:
         """What the test found beyond its verdict, in values that JSON can hold."""
@@ -49,14 +55,19 @@ class SteinTestResult:
             object.__setattr__(self, "__class__", filled[0] if filled else ResampledResult)
 
     def __str__(self) -> str:
-        verdict = self._VERDICTS[self.reject]
+        verdict = (
+            "inconclusive, since the sample cannot be judged" if self.inconclusive else self._VERDICTS[self.reject]
+        )
         rows: dict[str, object] = {"statistic": f"{self.statistic:.6g}", "p-value": f"{self.pvalue:.4g}"}
+        if self.inconclusive:
+            rows["p-value"] = f"{self.pvalue:.4g}, which is not to be trusted"
         rows["points"] = f"{self.n:,}"
         if self.kernel is not None:
             rows["kernel"] = self.kernel
         if self.null_distribution is not None:
             rows["resamples"] = f"{len(self.null_distribution):,}"
         lines = [f"  {name:<10} {value}" for name, value in (rows | self._own_rows()).items()]
+        lines += [f"  {'note':<10} {note}" for note in self.notes]
         lines += [f"  {'warning':<10} {message}" for message in self.warnings]
         return "\n".join([f"{self.method}: {verdict} at alpha = {self.alpha:g}", *lines])
 
@@ -67,17 +78,18 @@ class ResampledResult(SteinTestResult):
 
     kernel: Kernel = field()
     null_distribution: Tensor = field(repr=False)
-    bootstrap: str | None = None  # the one that was used
+    bootstrap: str | None = None
+    blocks: int | None = None  # that the automatic one gave a sign each
     flip_probability: float | None = None  # of the Markov bootstrap
     autocorrelation_time: float | None = None
 
     def details(self) -> dict[str, Any]:
-        names = "bootstrap", "flip_probability", "autocorrelation_time"
+        names = "bootstrap", "blocks", "flip_probability", "autocorrelation_time"
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
     def _own_rows(self) -> dict[str, object]:
         if (flips := self.flip_probability) is None:
-            return {}
+            return {"signs": f"one for each of {self.blocks:,} blocks of rows"} if self.blocks else {}
         return {"flips": f"probability {flips:.3g}; the autocorrelation time is {self.autocorrelation_time:.3g}"}
 
     @classmethod
@@ -100,7 +112,7 @@ class FSSDResult(ResampledResult):
     locations: Tensor = field(repr=False)  # the most telling first
 
     def details(self) -> dict[str, Any]:
-        return {"locations": self.locations.tolist()}
+        return super().details() | {"locations": self.locations.tolist()}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -12,11 +12,14 @@ from stein_ext._util.checks import is_concrete
 from stein_ext._util.inputs import EVENTS_ADVICE, as_points, points_like
 from stein_ext._util.labels import aligned, check_columns
 from stein_ext._util.run import Run
+from stein_ext._util.warn import recorded, warn
 from stein_ext.draws import Draws
 from stein_ext.draws.form import Form, library_of
 from stein_ext.draws.functions import Scorer
 from stein_ext.draws.parsing import Reading
+from stein_ext.intake.bounded import mappable_support, on_the_whole_space, said_of
 from stein_ext.models.scores import is_distribution, is_model
+from stein_ext.models.unconstraining import inside, mapped
 from stein_ext.readers.files import read_files
 from stein_ext.readers.samplers.arviz import draws_in
 
@@ -56,28 +59,47 @@ def in_the_tables_order(draws: Draws) -> Draws:
 
 
 def scored(
-    x: Any, score: Any, run: Run, reading: Reading | None = None, *, keeps_graph: bool = True, **known: Any
+    x: Any,
+    score: Any,
+    run: Run,
+    reading: Reading | None = None,
+    *,
+    keeps_graph: bool = True,
+    unconstrains: bool = False,
+    **known: Any,
 ) -> Draws:
     """For a method that pools the chains, so that its result for each row is in the user's order."""
     draws = in_the_tables_order(as_draws(x, score, reading, **known))
+    if unconstrains and draws.model is not None and mappable_support(draws.model) is not None:
+        warn(f"{said_of(draws.model)}.")
+        return on_the_whole_space(draws, run, "score", keeps_graph)
     if draws._scores is None:
         draws._scores = draws._evaluated(run, reading.score_name if reading else "score", keeps_graph)
     return draws
 
 
-def checked(x: Any, score: Any, run: Run, name: str = "score", *, pooled: bool = False, **known: Any) -> Draws:
-    """For a method that is not differentiable: finite, and detached. It goes chain by chain, unless `pooled`."""
+def checked(
+    x: Any, score: Any, run: Run, name: str = "score", *, pooled: bool = False, unconstrains: Any = False, **known: Any
+) -> Draws:
+    """For a method that is not differentiable: finite, and detached. It goes chain by chain, unless `pooled`.
+
+    It `unconstrains` by its model's support, or by that of the model given there.
+    """
     draws = as_draws(x, score, Reading(score_name=name), **known)
     draws = in_the_tables_order(draws) if pooled else draws
     draws._check_finite(draws.rows, "x")
-    if draws._scores is None:
+    if unconstrains is not False:
+        draws = on_the_whole_space(draws, run, name, False, None if unconstrains is True else unconstrains)
+    elif draws._scores is None:
         draws._scores = draws._evaluated(run, name, False)
-    draws._check_finite(draws._scores, name)
+    draws._check_finite(draws.scores, name)
     return draws._mapped(Tensor.detach, ("rows", "_scores", "weights"))
 
 
 def other_points(draws: Draws, given: Any, value: Any, name: str) -> Tensor:
     """The rows of more points of the same model, in any form. `given` is the user's `x`."""
+    if draws._space is not None:
+        return draws._space.image(other_points(draws._space.own, given, value, name))[0].to(draws.rows.dtype)
     check_columns(value, given, name)
     if isinstance(value, Mapping) and draws._form.is_tree:  # in the order of x's variables
         value = trees.filled(draws._form.skeleton, trees.leaves_like(draws._form.skeleton, value, name))
@@ -134,7 +156,14 @@ def batch_of(x: Any, score: Any, run: Run) -> tuple[Tensor, Tensor]:
     if not is_model(score):
         return points, form.rows_like(points, aligned(score, x, "score"), "score")
     scorer = Scorer(score, form, run.backend)
-    return points, (scorer.checked if run.check_finite else scorer)(points)
+    if (support := mappable_support(score)) is None:
+        return points, (scorer.checked if run.check_finite else scorer)(points)
+    warn(f"{said_of(score)}.")
+    with recorded(silently=True):  # of the bounds
+        shaped = inside(score, support, form.points(points))
+        scores = form.points(scorer(shaped.reshape(points.shape)))
+    z, scores = (each.flatten(points.ndim - 1).to(points.dtype) for each in mapped(support, shaped, scores))
+    return z, scores
 
 
 def _are_images(shape: tuple[int, ...]) -> bool:

@@ -1,11 +1,14 @@
 """Maps a sample on a bounded support, and its scores, to the whole space, where Stein's identity holds."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributions import biject_to, constraints
+from torch.nn.functional import softplus
 
+from stein_ext._util.checks import is_concrete
 from stein_ext.models.log_densities import gradients
 from stein_ext.models.supports import ends_of, innermost
 
@@ -20,6 +23,44 @@ def checked_support(support: Any) -> Any:
     if support.is_discrete:
         raise ValueError(f"the support {support} is discrete, so the model has no score")
     return support
+
+
+def has_map(support: Any) -> bool:
+    if constraints.is_dependent(support):
+        return False
+    try:
+        return ends_of(support) is not None or biject_to(innermost(support)) is not None
+    except NotImplementedError:
+        return False
+
+
+def inside(model: Any, support: Any, x: Tensor) -> Tensor:
+    """In float64, with angles wrapped, and the points that have been rounded onto an end of a range moved off it."""
+    ends, wide = ends_of(support), x.double()
+    if ends is None:
+        return wide
+    if type(getattr(model, "base_dist", model)).__name__ == "VonMises":
+        wide = wide.where(wide.abs() <= math.pi, (wide + math.pi) % (2 * math.pi) - math.pi)
+    for end, inward in zip(ends, (1, -1), strict=True):
+        end = end.detach().to(wide)
+        grain = (end.abs() * torch.finfo(x.dtype).eps / 4).clamp(min=torch.finfo(x.dtype).tiny)
+        depth = (wide.detach() - end) * inward
+        wide = wide.where(end.isinf() | (depth > 0) | (depth < -4 * grain), end + inward * 4 * grain)
+    return wide
+
+
+def constrained(support: Any, z: Tensor) -> Pair:
+    """The inverse of `mapped`, for a support that `has_map`; and the terms of its Jacobian's log determinant."""
+    if (ends := ends_of(support)) is None:
+        transform = biject_to(innermost(support))
+        return (x := transform(z)), transform.log_abs_det_jacobian(z, x)
+    has_low, has_high = (end.isfinite().to(z.device) for end in ends)
+    low, high = (end.to(z).nan_to_num(0, far, far) for end, far in zip(ends, (0, 1), strict=True))
+    is_both, is_bounded, width = has_low & has_high, has_low | has_high, (high - low).abs().clamp(min=1e-300)
+    distance = z.clamp(max=700).exp()
+    x = torch.where(is_both, low + width * z.sigmoid(), torch.where(has_low, low + distance, high - distance))
+    stretch = torch.where(is_both, width.log() - softplus(z) - softplus(-z), z)
+    return x.where(is_bounded, z), stretch * is_bounded
 
 
 def mapped(support: Any, x: Tensor, scores: Tensor) -> Pair:
@@ -41,7 +82,7 @@ def mapped(support: Any, x: Tensor, scores: Tensor) -> Pair:
 
 
 def _refuse(is_bad: Tensor, place: str) -> None:
-    if is_bad.any():
+    if is_concrete(is_bad) and is_bad.any():
         raise ValueError(f"row {int(is_bad.nonzero()[0, 0])} of x lies {place}, so it has no image in the whole space")
 
 

@@ -89,7 +89,10 @@ def _pvalues(batch: Batch, generator: torch.Generator) -> Iterator[tuple[str, li
     draw = partial(data.sample, POINTS, burn_in=_SWEEPS[batch.protocol], generator=generator, progress=False)
     x = draw() if poster else torch.stack([draw() for _ in range(batch.trials)])
     scores, data_scores = model.score(x), data.score(x)
-    yield "ksd", [ksd_test(*trial, generator=generator).pvalue for trial in zip(x, scores, strict=True)]
+    yield (
+        "ksd",
+        [ksd_test(*trial, bootstrap="rademacher", generator=generator).pvalue for trial in zip(x, scores, strict=True)],
+    )
 
     fitted, _, held_out = split_sizes(POINTS, AFFINE_SPLIT)
     affine = AffineCritic.fit(x[:, :fitted], scores[:, :fitted])

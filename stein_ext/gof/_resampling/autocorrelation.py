@@ -9,11 +9,11 @@ from torch import Tensor
 
 from stein_ext._util.lags import lagged_products
 from stein_ext._util.warn import warn
+from stein_ext.dependence.copies import LONGEST_INNOCENT_STAY
 
 _FEWEST_EFFECTIVE_POINTS = 25
 _NEAR_TIMES = 2  # an AR(1) chain has then lost all but 2% of its correlation
 _LEAST_SWING = 0.2  # a correlation this far below zero shows an oscillation
-_LONGEST_INNOCENT_STAY = 25
 
 
 class AutocorrelationWarning(UserWarning):
@@ -72,7 +72,7 @@ def _frozen_chains(series: np.ndarray, lengths: Sequence[int]) -> np.ndarray:
     starts, is_frozen = np.cumsum([0, *lengths]), np.zeros(len(lengths), bool)
     edges = np.union1d(np.flatnonzero(series[1:] != series[:-1]) + 1, starts)
     chains, stays = np.searchsorted(starts, edges[:-1], "right") - 1, np.diff(edges)
-    is_frozen[chains[stays > np.maximum(np.array(lengths)[chains] / 2, _LONGEST_INNOCENT_STAY)]] = np.ptp(series) > 0
+    is_frozen[chains[stays > np.maximum(np.array(lengths)[chains] / 2, LONGEST_INNOCENT_STAY)]] = np.ptp(series) > 0
     return is_frozen
 
 
@@ -80,6 +80,7 @@ class MarkovPlan(NamedTuple):
     time: float  # the largest integrated autocorrelation time
     flip_probability: float
     near: int  # pairs up to this many rows apart keep their sign in every draw
+    doubts: tuple[str, ...]  # why the chains cannot be judged
 
     @classmethod
     def of(
@@ -96,6 +97,7 @@ class MarkovPlan(NamedTuple):
             kept = np.compress(moving, lengths).tolist()
             time = max(time, integrated_time(series[np.repeat(moving, lengths)], kept))
         usable = max(1.0, min(time, points / _FEWEST_EFFECTIVE_POINTS))
+        doubts: tuple[str, ...] = ()
         if frozen.any():
             names = ", ".join(f"chain {index}" for index in np.flatnonzero(frozen)[:10])
             warn(
@@ -104,12 +106,12 @@ class MarkovPlan(NamedTuple):
                 AutocorrelationWarning,
             )
         elif time > points / _FEWEST_EFFECTIVE_POINTS:
-            warn(
+            doubts = (
                 f"the chains are too short for their autocorrelation: {points:,} rows at an autocorrelation time of "
-                f"{time:.3g} are worth fewer than {_FEWEST_EFFECTIVE_POINTS} independent points, so the p-value is "
-                "unreliable. Drop any warm-up, and run them for longer.",
-                AutocorrelationWarning,
+                f"{time:.3g} are worth fewer than {_FEWEST_EFFECTIVE_POINTS} independent points. Drop any warm-up, and "
+                "run them for longer.",
             )
+            warn(doubts[0], AutocorrelationWarning)
         if flip_probability is None:
             flip_probability = 1 / (2 * points ** (1 / 3) * usable ** (2 / 3))
-        return cls(time, flip_probability, math.ceil(_NEAR_TIMES * usable))
+        return cls(time, flip_probability, math.ceil(_NEAR_TIMES * usable), doubts if time > 1 else ())

@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 from stein_ext._util.inputs import as_count, as_level
-from stein_ext._util.warn import warn
 
 _DRAWS_IN_THE_TAIL, _MOST_CHOSEN = 4, 10**7
 
@@ -31,9 +30,11 @@ def draws_for(n_resamples: Any, alpha: Any) -> int:
     return math.ceil(_DRAWS_IN_THE_TAIL / alpha) - 1
 
 
-def warn_if_powerless(least_pvalue: float, alpha: float, n: int) -> None:
-    if least_pvalue > alpha:
-        warn(
-            f"with only {n:,} points, the p-value is about {least_pvalue:.2g} or more whatever the model, so the test "
-            f"cannot reject at alpha={alpha:g}. Take more points."
-        )
+def powerless(least_pvalue: float, alpha: float, n: int) -> list[str]:
+    """The reason, if no sample of this size could be rejected."""
+    if least_pvalue <= alpha:
+        return []
+    return [
+        f"with only {n:,} points, the p-value is about {least_pvalue:.2g} or more whatever the model, so the test "
+        f"cannot reject at alpha={alpha:g}. Take more points."
+    ]

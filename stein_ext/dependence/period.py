@@ -1,0 +1,45 @@
+"""Rows that move with others a fixed way off, as in interleaved chains, or in chains from one seed."""
+
+import math
+
+import numpy as np
+
+from stein_ext._util.lags import lagged_products
+from stein_ext.dependence.features import Features
+
+_FEWEST_ROWS, _MOST_ROWS, _USUAL_VALUES = 24, 2**20, 2**14
+_MARGIN = 2.0  # standard errors, beyond the largest that chance gives among so many lags
+_LEAST_MOVE = 0.1  # of a test's statistic, in its standard deviations
+
+
+def period_of(features: Features, n: int) -> int | None:
+    """The lag at which the rows' correlation has a sharp peak, once that of neighbours is taken out."""
+    if n < _FEWEST_ROWS:
+        return None
+    n, count = min(n, _MOST_ROWS), max(1, _USUAL_VALUES // n)
+    series = features.of(slice(n), slice(None, None, -(-features.columns // count)))[::2].cpu().numpy()
+    series = series - series.mean(2, keepdims=True)
+    earlier, later = series[..., :-1], series[..., 1:]
+    slopes = np.einsum("kdn,kdn->kd", earlier, later) / (np.einsum("kdn,kdn->kd", earlier, earlier) + 1e-20)
+    news = later - slopes[..., None] * earlier
+    products = lagged_products(news, n * 4 // 5)
+    overlaps = np.sqrt(np.arange(n - 1, n - 1 - products.shape[1], -1, dtype=np.float32))
+    for raw, own, values in zip(series, news, products, strict=True):
+        scores = values / overlaps
+        scores[:2] = 0
+        highest = int(scores.argmax())
+        if scores[highest] <= -scores.min():
+            continue
+        # The first of several like peaks is the period, and the others are its multiples.
+        lag = int((scores >= 0.8 * scores[highest]).argmax())
+        others = np.square(scores).sum() - np.square(scores[::lag]).sum()
+        error = math.sqrt(max(others, 0) / (len(scores) * (1 - 1 / lag))) * overlaps[lag]
+        one_pair = np.square(own).sum(0).max()
+        is_sure = values[lag] > (math.sqrt(2 * math.log(n)) + _MARGIN) * error + one_pair
+        is_sharp = values[lag] > 2 * values[[lag - 1, min(lag + 1, len(values) - 1)]].max()
+        # A chain that alternates or oscillates has as much correlation halfway there.
+        halfway, there = (np.einsum("dn,dn", raw[:, each:], raw[:, :-each]) for each in (lag // 2, lag))
+        matters = values[lag] * math.sqrt(2 * features.columns) > _LEAST_MOVE * values[0]
+        if is_sure and is_sharp and matters and abs(halfway) < 0.4 * there:
+            return lag
+    return None

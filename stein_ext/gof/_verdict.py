@@ -1,0 +1,72 @@
+"""From a test's p-value to its verdict, once the reasons to doubt it have been weighed."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import torch
+
+from stein_ext._util.warn import recorded
+from stein_ext.draws import Draws
+from stein_ext.gof._edges import Doubt, edges_of
+from stein_ext.gof._rounding import rounding_of
+from stein_ext.gof.results import SteinTestResult
+from stein_ext.intake.bounded import said_of
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result", bound=SteinTestResult)
+_RETEST_SHARE = 0.1  # of alpha, so that a right sample under a doubt is nearly always inconclusive
+
+
+def standing_doubt(
+    draws: Draws, rejects: bool, rejects_again: Callable[[Callable[[Draws], Draws]], bool]
+) -> Doubt | None:
+    """One that the sample raises, unless the rejection holds on a sample that a remedy has freed of it."""
+    doubt = rounding_of(draws) or (edges_of(draws) if rejects else None)
+    if doubt is None or doubt.remedy is None or not rejects:
+        return doubt
+    try:
+        with recorded(silently=True):
+            return None if rejects_again(doubt.remedy) else doubt
+    except ValueError:  # too few rows are left, or the user's options do not suit them
+        return doubt
+
+
+def retest_level(alpha: float, draws: int | None) -> float:
+    return min(alpha, max(_RETEST_SHARE * alpha, 1 / (1 + draws) if draws else 0))
+
+
+def judged(test: Callable[..., _Result], *samples: Draws, generator: torch.Generator | None = None) -> _Result:
+    """test(*samples), which are the same rows under one model or more. `generator` is the one that it draws from."""
+    result, draws = test(*samples), samples[0]
+
+    def rejects_again(remedy: Callable[[Draws], Draws]) -> bool:
+        state = None if generator is None else generator.get_state()
+        again, null = test(*map(remedy, samples)), result.null_distribution
+        if generator is not None and state is not None:
+            generator.set_state(state)
+        return again.reject and again.pvalue <= retest_level(result.alpha, None if null is None else len(null))
+
+    doubt = standing_doubt(draws, result.reject, rejects_again)
+    return with_support(result if doubt is None else result._doubted(doubt.reason), draws)
+
+
+def with_support(result: _Result, draws: Draws) -> _Result:
+    if draws._space is None:
+        return result
+    return dataclasses.replace(result, notes=(said_of(draws._space.model), *result.notes))
+
+
+def carries_warnings(test: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Puts a test's warnings into its result."""
+
+    @functools.wraps(test)
+    def run(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
+        with recorded() as messages:
+            result = test(*arguments, **options)
+        if not messages:
+            return result
+        return dataclasses.replace(result, warnings=tuple(dict.fromkeys([*result.warnings, *messages])))
+
+    return run
