@@ -26,7 +26,10 @@ from stein_ext.gof import SCORE_TESTS
 N, D = 1000, 3
 TESTS: dict[str, Callable[..., Any]] = {name: entry.run for name, entry in SCORE_TESTS.items()}
 TESTS |= {"lsd, affine": partial(se.lsd_test, critic="affine"), "check": se.check}
-TESTS |= {"identity": partial(se.stein_identity_test, critic=torch.tanh), "markov": partial(se.ksd_test, bootstrap="markov")}
+TESTS |= {
+    "identity": partial(se.stein_identity_test, critic=torch.tanh),
+    "markov": partial(se.ksd_test, bootstrap="markov"),
+}
 TESTS = {name: TESTS[name] for name in os.environ.get("ONLY", "ksd;check").split(";")}
 MODELS = {name: runs.MODELS[name] for name in os.environ.get("MODELS", "normal;log-gamma;t3;correlated").split(";")}
 Model = Callable[[Array], tuple[Array, Array]]

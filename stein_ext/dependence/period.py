@@ -24,7 +24,7 @@ def period_of(features: Features, n: int) -> int | None:
     news = later - slopes[..., None] * earlier
     products = lagged_products(news, n * 4 // 5)
     overlaps = np.sqrt(np.arange(n - 1, n - 1 - products.shape[1], -1, dtype=np.float32))
-    for raw, own, values in zip(series, news, products, strict=True):
+    for kind, (own, values) in enumerate(zip(news, products, strict=True)):
         scores = values / overlaps
         scores[:2] = 0
         highest = int(scores.argmax())
@@ -37,9 +37,18 @@ def period_of(features: Features, n: int) -> int | None:
         one_pair = np.square(own).sum(0).max()
         is_sure = values[lag] > (math.sqrt(2 * math.log(n)) + _MARGIN) * error + one_pair
         is_sharp = values[lag] > 2 * values[[lag - 1, min(lag + 1, len(values) - 1)]].max()
-        # A chain that alternates or oscillates has as much correlation halfway there.
-        halfway, there = (np.einsum("dn,dn", raw[:, each:], raw[:, :-each]) for each in (lag // 2, lag))
         matters = values[lag] * math.sqrt(2 * features.columns) > _LEAST_MOVE * values[0]
-        if is_sure and is_sharp and matters and abs(halfway) < 0.4 * there:
+        if is_sure and is_sharp and matters and _stands_alone(series, kind, lag):
             return lag
     return None
+
+
+def _stands_alone(series: np.ndarray, kind: int, lag: int) -> bool:
+    """A chain that alternates or oscillates has much correlation on the way there."""
+
+    def correlations(each: int) -> np.ndarray:
+        return np.einsum("kdn,kdn->k", series[..., each:], series[..., : series.shape[2] - each]) / squares
+
+    squares = np.einsum("kdn,kdn->k", series, series) + 1e-20
+    between = np.stack([correlations(max(1, lag * part // 8)) for part in range(2, 7)])
+    return bool(np.sqrt(np.square(between).mean(0)).max() < 0.4 * correlations(lag)[kind])

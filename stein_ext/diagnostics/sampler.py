@@ -20,7 +20,7 @@ from stein_ext.diagnostics.outcome import ChainSummary, ParameterSummary, Verdic
 from stein_ext.diagnostics.report import Report
 from stein_ext.draws import Draws
 from stein_ext.gof._preamble import check_importance_weights, check_size
-from stein_ext.gof._verdict import retest_level, standing_doubt
+from stein_ext.gof._verdict import RETEST_SHARE, standing_doubt
 from stein_ext.gof.modes import known_log_prob
 from stein_ext.intake import checked
 from stein_ext.intake.bounded import said_of
@@ -78,17 +78,19 @@ def check(
 def _judged(given: Draws, weigh: Callable[[Draws], Evidence], draws: int, alpha: float) -> Report:
     """The report, once the reasons for which a right sample would fail have been weighed."""
 
-    def fails_again(part: Draws) -> bool:
-        check_size(len(part.rows), 4)
-        return _report(part, weigh, retest_level(alpha, draws)).verdict == "fail"
+    def pvalue_of(part: Draws) -> float:
+        again = _report(part, weigh, alpha)
+        return again.pvalue if again.verdict == "fail" else 1.0
 
     report = _report(given, weigh, alpha)
     if given._space is not None:
         report = replace(report, notes=(said_of(given._space.model), *report.notes))
     fails, reason = report.verdict == "fail", None
-    if doubt := standing_doubt(given, fails, lambda remedy: fails_again(remedy(given))):
+    if doubt := standing_doubt(given, fails, lambda remedy: pvalue_of(remedy(given)), alpha, draws):
         reason = doubt.reason
-    elif not report.passed and (apart := _apart.modes_of(given)) and not any(map(fails_again, apart[0])):
+    elif (
+        not report.passed and (apart := _apart.modes_of(given)) and min(map(pvalue_of, apart[0])) > alpha * RETEST_SHARE
+    ):
         reason = apart[1]
     return report if reason is None else replace(report, verdict="inconclusive", findings=(), warnings=(reason,))
 

@@ -6,18 +6,23 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy.special import ndtri
+from torch import Tensor
 from torch.distributions import constraints
 
+from stein_ext._util.spacing import lower_median
+from stein_ext.dependence import Blocks
 from stein_ext.draws import Draws
-from stein_ext.draws.form import Form
 from stein_ext.intake.bounded import bounded_support
 from stein_ext.models.rbm import GaussBernRBM
 from stein_ext.models.scores import is_distribution
 from stein_ext.models.supports import is_whole_space, support_of
 from stein_ext.models.unconstraining import mapped
 
-_FEWEST_ROWS, _STRETCHES, _OUTER_SHARE = 20, 64, 2 / 3
-_SURE, _SUSPECT = 0.003, 0.05  # p-values: for all the ends together, and then for each other end
+_FEWEST_ROWS, _STRETCHES, _OUTER_SHARES = 20, 64, (0.2, 0.4, 0.65)
+_SURE, _SUSPECT = 0.001, 0.1  # p-values: for all the ends together, and then for each other end
+_UNSURE_ROWS = 150  # about so few may hardly show an edge that matters, so a suspicion earns a retest
+_ADVICE = "pass unconstrained draws and scores, such as `unconstrain` makes, or the model as a Distribution."
 
 
 class Doubt(NamedTuple):
@@ -25,6 +30,7 @@ class Doubt(NamedTuple):
 
     reason: str
     remedy: Callable[[Draws], Draws] | None
+    is_sure: bool = True
 
 
 def is_unbounded(draws: Draws) -> bool:
@@ -41,11 +47,18 @@ def edges_of(draws: Draws) -> Doubt | None:
         return Doubt(f"the support of {type(draws.model).__name__} has no map to the whole space: {_ADVICE}", None)
     if d > 1 and abs(x[0].sum() - 1) < 1e-4 and ((x.sum(1) - 1).abs() < 1e-4).all() and (x > 0).all():
         reason = f"the draws look constrained, since each adds up to 1: {_ADVICE}"
-        return Doubt(reason, lambda each: _unconstrained(each, constraints.simplex))
-    chances = _chances(draws)
-    if chances.min() > _SURE / (2 * d):
+        return Doubt(
+            reason,
+            lambda each: _with_rows(each, *mapped(constraints.simplex, each.rows.double(), each.scores.double())),
+        )
+    # Copies of a row are a crowd too, so a suspicion is checked without them.
+    level = min(0.5, max(_SURE, (_UNSURE_ROWS / n) ** 2)) / (2 * d)
+    if _chances(draws).min() > level or (chances := _chances(Blocks.of(draws).draws)).min() > level:
         return None
-    is_edge, extremes = torch.from_numpy(chances < _SUSPECT).to(x.device), torch.stack(x.aminmax(dim=0)).double()
+    is_edge, extremes = (
+        torch.from_numpy(chances <= max(level, _SUSPECT)).to(x.device),
+        torch.stack(x.aminmax(dim=0)).double(),
+    )
     low, high = extremes.where(is_edge, extremes.new_tensor([[-math.inf], [math.inf]]))
     k = int(chances.min(0).argmin())
     places = " and ".join(f"{end[k].item():.4g}" for end in (low, high) if end[k].isfinite())
@@ -58,38 +71,50 @@ def edges_of(draws: Draws) -> Doubt | None:
     def remedy(each: Draws) -> Draws:
         # Given the outermost rows, the others are a right sample of the model between them.
         inner = each._where(((each.rows > low) & (each.rows < high)).all(1))
-        return _unconstrained(inner, constraints.interval(low, high))
+        return _with_rows(inner, *_stretched(inner.rows.double(), inner.scores.double(), low, high))
 
-    return Doubt(reason, remedy)
-
-
-_ADVICE = "pass unconstrained draws and scores, such as `unconstrain` makes, or the model as a Distribution."
+    return Doubt(reason, remedy, bool(chances.min() < _SURE / (2 * d)))
 
 
-def _unconstrained(draws: Draws, support: constraints.Constraint) -> Draws:
-    z, scores = (each.to(draws.rows.dtype) for each in mapped(support, draws.rows.double(), draws.scores.double()))
-    names, lengths = draws._labels[: z.shape[1]], tuple(filter(None, draws.lengths))
-    return draws._with(
-        rows=z, _scores=scores, names=names, lengths=lengths, divergences=None, model=None, log_prob=None, _form=Form()
-    )
+def _stretched(x: Tensor, scores: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+    """Onto the whole line, by a map that leaves the bulk of the sample as it is, and so any fault there."""
+    if len(x) < 2:
+        return x, scores
+    reach = (x - lower_median(x, 0)).abs_().mean(0).clamp(min=1e-150) / 2
+    a, b = ((distance / reach).expm1().reciprocal() for distance in (x - low, high - x))
+    slope, bend = 1 + a + b, (b * (1 + b) - a * (1 + a)) / reach
+    return x + reach * (b.log1p() - a.log1p()), (scores - bend / slope) / slope
+
+
+def _with_rows(draws: Draws, z: Tensor, scores: Tensor) -> Draws:
+    if len(z) < _FEWEST_ROWS / 2:
+        raise ValueError("too few rows lie within the edges")
+    draws = draws._columns(list(range(z.shape[1])))._with(lengths=tuple(filter(None, draws.lengths)), divergences=None)
+    return draws._with(rows=z.to(draws.rows.dtype), _scores=scores.to(draws.rows.dtype))
 
 
 def _chances(draws: Draws) -> np.ndarray:
     """(2, d): how likely each column's lower and upper end is to be so crowded, if the density goes on beyond it.
 
-    Beyond the outermost rows it falls as fast as their scores say, and at least by e in a standard deviation. Each
+    Beyond the outermost rows it falls as fast as their scores say, and at least as a normal tail does. Each
     stretch of rows gives only its outermost, since a chain's visit to a tail is a crowd in itself.
     """
-    n, count = len(draws.rows), min(len(draws.rows), _STRETCHES)
-    x, scores = (values[: n - n % count].unflatten(0, (count, -1)) for values in (draws.rows, draws.scores))
-    spread = x[:, :: -(-x.shape[1] // 8)].flatten(0, 1).double().std(0).cpu().numpy()
-    chances, k = [], round(_OUTER_SHARE * count / (1 if n >= 2 * count else 2))
-    for sign, (values, places) in (1, x.min(1)), (-1, x.max(1)):
-        inward = sign * scores.gather(1, places[:, None])[:, 0].double().cpu().numpy()
-        depths = sign * values.double().cpu().numpy()
-        outer = depths.argsort(0)[:k]
-        depths, inward = (np.take_along_axis(each, outer, 0) for each in (depths, inward))
+    (n, d), count = draws.rows.shape, min(len(draws.rows), _STRETCHES)
+    if n < _FEWEST_ROWS:
+        return np.ones((2, d))
+    size = n // count if n > 4 * count else 1
+    x, scores = (values[: n - n % size].unflatten(0, (-1, size)) for values in (draws.rows, draws.scores))
+    (lowest, below), (highest, above) = x.min(1), x.max(1)
+    inward = [sign * scores.gather(1, places[:, None])[:, 0] for sign, places in ((1, below), (-1, above))]
+    depths, slopes = (torch.stack(each).double().cpu().numpy() for each in ([lowest, -highest], inward))
+    spread, order = x[:, :: -(-size // 8)].flatten(0, 1).double().cpu().numpy().std(0), depths.argsort(1)
+    depths, slopes = (np.take_along_axis(each, order, 1) for each in (depths, slopes))
+    chances = np.ones((2, d))
+    for k in (round(share * count) for share in _OUTER_SHARES):
+        span, own = depths[:, k - 1] - depths[:, 0], slopes[:, :k]
+        depth = max(0.0, -float(ndtri(1 - (1 - k / len(x)) ** (1 / size))))  # of the innermost, in a normal sample
         with np.errstate(all="ignore"):
-            slope = np.maximum(inward.mean(0) + 2 * inward.std(0) / math.sqrt(k), 1 / spread)
-            chances.append(np.where(spread > 0, (-np.expm1(slope * (depths[0] - depths[-1]))) ** (k - 1), 1))
-    return np.nan_to_num(np.stack(chances), nan=1)
+            normal = (depth + 0.4 + span / (2 * spread)) / spread
+            slope = np.maximum(own.mean(1) + 2 * own.std(1) / math.sqrt(k), normal)
+            chances = np.fmin(chances, np.where(spread > 0, (-np.expm1(-slope * span)) ** (k - 1), 1))
+    return chances

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
@@ -16,39 +17,41 @@ from stein_ext.intake.bounded import said_of
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result", bound=SteinTestResult)
-_RETEST_SHARE = 0.1  # of alpha, so that a right sample under a doubt is nearly always inconclusive
+RETEST_SHARE = 0.1  # of alpha, so that a right sample under a doubt is nearly always inconclusive
 
 
 def standing_doubt(
-    draws: Draws, rejects: bool, rejects_again: Callable[[Callable[[Draws], Draws]], bool]
+    draws: Draws,
+    rejects: bool,
+    pvalue_after: Callable[[Callable[[Draws], Draws]], float],
+    alpha: float,
+    resamples: int | None,
 ) -> Doubt | None:
     """One that the sample raises, unless the rejection holds on a sample that a remedy has freed of it."""
     doubt = rounding_of(draws) or (edges_of(draws) if rejects else None)
     if doubt is None or doubt.remedy is None or not rejects:
         return doubt
+    level = min(alpha, max(alpha * RETEST_SHARE if doubt.is_sure else alpha, 1 / (1 + (resamples or math.inf))))
     try:
         with recorded(silently=True):
-            return None if rejects_again(doubt.remedy) else doubt
+            return None if pvalue_after(doubt.remedy) <= level else doubt
     except ValueError:  # too few rows are left, or the user's options do not suit them
         return doubt
-
-
-def retest_level(alpha: float, draws: int | None) -> float:
-    return min(alpha, max(_RETEST_SHARE * alpha, 1 / (1 + draws) if draws else 0))
 
 
 def judged(test: Callable[..., _Result], *samples: Draws, generator: torch.Generator | None = None) -> _Result:
     """test(*samples), which are the same rows under one model or more. `generator` is the one that it draws from."""
     result, draws = test(*samples), samples[0]
 
-    def rejects_again(remedy: Callable[[Draws], Draws]) -> bool:
+    def pvalue_after(remedy: Callable[[Draws], Draws]) -> float:
         state = None if generator is None else generator.get_state()
-        again, null = test(*map(remedy, samples)), result.null_distribution
+        again = test(*map(remedy, samples))
         if generator is not None and state is not None:
             generator.set_state(state)
-        return again.reject and again.pvalue <= retest_level(result.alpha, None if null is None else len(null))
+        return 1.0 if again.inconclusive else again.pvalue
 
-    doubt = standing_doubt(draws, result.reject, rejects_again)
+    null = result.null_distribution
+    doubt = standing_doubt(draws, result.reject, pvalue_after, result.alpha, None if null is None else len(null))
     return with_support(result if doubt is None else result._doubted(doubt.reason), draws)
 
 
