@@ -17,7 +17,7 @@ from stein_ext.dependence.features import Features
 from stein_ext.dependence.memory import MOST_CENTRED_CHAINS, Memory, time_of
 from stein_ext.draws import Draws
 
-_MOST_BLOCKS, _FEWEST_BLOCKS = 128, 8
+_MOST_BLOCKS, _FEWEST_BLOCKS = 96, 8
 _TILE_ROWS = 32  # the kernels are fastest on blocks of whole tiles
 LEAST_WORTH, _LEAST_WORTH_PER_CHAIN = 15, 5
 

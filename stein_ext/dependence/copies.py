@@ -16,7 +16,8 @@ LONGEST_INNOCENT_STAY = 25
 
 def originals_of(x: Tensor, lengths: Sequence[int]) -> np.ndarray | None:
     """For each row, the first that equals it. None if no more are equal than the values' rounding explains."""
-    if np.diff(np.sort(row_keys(x[:, :2].cpu().numpy()))).all():
+    heads = np.ascontiguousarray(x[:, : 8 // x.element_size()].cpu().numpy())  # which mostly tell the rows apart
+    if np.diff(np.sort(heads.view(f"u{heads[0].nbytes}")[:, 0])).all():
         return None
     rows = x.cpu().numpy()
     keys = row_keys(rows)

@@ -17,7 +17,7 @@ from stein_ext._util.ranges import slices
 from stein_ext.dependence.features import Features
 
 MOST_CENTRED_CHAINS = 16
-_MOST_STRETCHES, _VALUES_AT_ONCE = 1024, 2**19
+_MOST_STRETCHES, _VALUES_AT_ONCE = 512, 2**19
 _FEWEST_BLOCKS, _FEWEST_ROWS = 24, 10
 # In standard errors: for a pooled correlation at the first scale, at a later one, and after one at the scale before.
 _AT_FIRST, _AFRESH, _CONTINUED = 2.7, 4.0, 2.2
@@ -66,17 +66,16 @@ class Memory(NamedTuple):
     def of_rows(cls, features: Features, lengths: Sequence[int], weights: Tensor | None, margin: float) -> "Memory":
         """About each chain's own mean, so that a wrong chain is evidence and not memory. Not where chains are many."""
         n = sum(lengths)
-        size = -(-n // _MOST_STRETCHES)
+        size = 1 if n <= 2 * _MOST_STRETCHES else -(-n // _MOST_STRETCHES)
         n -= n % size
         parts, pooled = [], []
         for rows in slices(n, size * max(1, _VALUES_AT_ONCE // (size * features.columns))):
             values = features.of(rows)
-            if size > 1:
-                pooled.append(torch.stack([_with_the_next(kind.flatten()) for kind in values]))
-            if weights is not None:
-                parts.append((values * weights[rows].float()).unflatten(2, (-1, size)).sum(3))
-            else:
-                parts.append(values.unflatten(2, (-1, size)).sum(3))
+            if size > 1 and weights is None:
+                pooled.append(_with_the_next(values.flatten(1)))
+            parts.append(
+                (values if weights is None else values * weights[rows].float()).unflatten(2, (-1, size)).sum(3)
+            )
         sums = torch.cat(parts, 2).cpu().numpy()
         masses = np.full(n // size, size) if weights is None else weights[:n].view(-1, size).sum(1).cpu().numpy()
         floor, means = 1e-12 * np.einsum("kcm,kcm->kc", sums, sums) / sums.shape[2], sums.sum(2) / masses.sum()
@@ -109,7 +108,8 @@ def _in_blocks(correlation: np.ndarray) -> np.ndarray:
 
 
 def _with_the_next(series: Tensor) -> Tensor:
-    return torch.stack([series[1:] @ series[:-1], series @ series])
+    """(kinds, 2): the sums of the products of neighbours, and of the squares."""
+    return torch.stack([(series[:, 1:] * series[:, :-1]).sum(1), torch.linalg.vector_norm(series, dim=1).square()], 1)
 
 
 def time_of(memory: float) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -9,11 +10,19 @@ from stein_ext._util.warn import recorded
 from stein_ext.diagnostics.outcome import Finding, ModeSummary
 from stein_ext.diagnostics.report import Report
 from stein_ext.draws import Draws
-from stein_ext.gof.modes import FEWEST_POINTS, OneModeError, mode_weight_test
+from stein_ext.gof.modes import FEWEST_POINTS, OneModeError, known_log_prob, mode_weight_test
 from stein_ext.gof.results import describe_point
 
 _SHARE = 1 / 4  # of alpha
 _MOST_COLUMNS = 300  # the search holds a matrix for each of its starts
+
+
+def _has_one_mode(model: Any) -> bool:
+    """Each of torch's own families has, once it is unconstrained or wrapped round its circle."""
+    while type(model) is torch.distributions.Independent:
+        model = model.base_dist
+    may_have_more = torch.distributions.MixtureSameFamily, torch.distributions.TransformedDistribution
+    return type(model).__module__.startswith("torch.distributions.") and type(model) not in may_have_more
 
 
 def with_modes(
@@ -23,6 +32,8 @@ def with_modes(
     generator: torch.Generator | None,
 ) -> Report:
     """`report_at` gives the rest of the check, at a level."""
+    if _has_one_mode(known_log_prob(run) if run._space is None else run._space.model):
+        return replace(report_at(alpha), modes=())
     if (is_small := len(run.rows) < FEWEST_POINTS) or run.rows.shape[1] > _MOST_COLUMNS:
         report, cause = report_at(alpha), "few draws" if is_small else "many parameters"
         return replace(report, notes=(*report.notes, f"there are too {cause} to search for other modes"))

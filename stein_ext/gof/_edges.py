@@ -19,7 +19,8 @@ from stein_ext.models.scores import is_distribution
 from stein_ext.models.supports import is_whole_space, support_of
 from stein_ext.models.unconstraining import mapped
 
-_FEWEST_ROWS, _STRETCHES, _OUTER_SHARES = 20, 64, (0.2, 0.4, 0.65)
+_FEWEST_ROWS, _STRETCHES, _LANES = 20, 64, 16
+_OUTER_SHARES = np.array([0.2, 0.4, 0.65])  # of the stretches
 _SURE, _SUSPECT = 0.001, 0.1  # p-values: for all the ends together, and then for each other end
 _UNSURE_ROWS = 150  # about so few may hardly show an edge that matters, so a suspicion earns a retest
 _ADVICE = "pass unconstrained draws and scores, such as `unconstrain` makes, or the model as a Distribution."
@@ -51,9 +52,9 @@ def edges_of(draws: Draws) -> Doubt | None:
             reason,
             lambda each: _with_rows(each, *mapped(constraints.simplex, each.rows.double(), each.scores.double())),
         )
-    # Copies of a row are a crowd too, so a suspicion is checked without them.
     level = min(0.5, max(_SURE, (_UNSURE_ROWS / n) ** 2)) / (2 * d)
-    if _chances(draws).min() > level or (chances := _chances(Blocks.of(draws).draws)).min() > level:
+    # Copies of a row are a crowd too, so a suspicion is checked without them. The scores can only clear it.
+    if _chances(x, None).min() > level or (chances := _chances(*_distinct(draws))).min() > level:
         return None
     is_edge, extremes = (
         torch.from_numpy(chances <= max(level, _SUSPECT)).to(x.device),
@@ -93,28 +94,39 @@ def _with_rows(draws: Draws, z: Tensor, scores: Tensor) -> Draws:
     return draws._with(rows=z.to(draws.rows.dtype), _scores=scores.to(draws.rows.dtype))
 
 
-def _chances(draws: Draws) -> np.ndarray:
+def _distinct(draws: Draws) -> tuple[Tensor, Tensor]:
+    return (rows := Blocks.of(draws).draws).rows, rows.scores
+
+
+def _chances(x: Tensor, scores: Tensor | None) -> np.ndarray:
     """(2, d): how likely each column's lower and upper end is to be so crowded, if the density goes on beyond it.
 
     Beyond the outermost rows it falls as fast as their scores say, and at least as a normal tail does. Each
     stretch of rows gives only its outermost, since a chain's visit to a tail is a crowd in itself.
     """
-    (n, d), count = draws.rows.shape, min(len(draws.rows), _STRETCHES)
+    (n, d), count = x.shape, min(len(x), _STRETCHES)
     if n < _FEWEST_ROWS:
         return np.ones((2, d))
     size = n // count if n > 4 * count else 1
-    x, scores = (values[: n - n % size].unflatten(0, (-1, size)) for values in (draws.rows, draws.scores))
-    (lowest, below), (highest, above) = x.min(1), x.max(1)
-    inward = [sign * scores.gather(1, places[:, None])[:, 0] for sign, places in ((1, below), (-1, above))]
-    depths, slopes = (torch.stack(each).double().cpu().numpy() for each in ([lowest, -highest], inward))
-    spread, order = x[:, :: -(-size // 8)].flatten(0, 1).double().cpu().numpy().std(0), depths.argsort(1)
-    depths, slopes = (np.take_along_axis(each, order, 1) for each in (depths, slopes))
-    chances = np.ones((2, d))
-    for k in (round(share * count) for share in _OUTER_SHARES):
-        span, own = depths[:, k - 1] - depths[:, 0], slopes[:, :k]
-        depth = max(0.0, -float(ndtri(1 - (1 - k / len(x)) ** (1 / size))))  # of the innermost, in a normal sample
-        with np.errstate(all="ignore"):
-            normal = (depth + 0.4 + span / (2 * spread)) / spread
-            slope = np.maximum(own.mean(1) + 2 * own.std(1) / math.sqrt(k), normal)
-            chances = np.fmin(chances, np.where(spread > 0, (-np.expm1(-slope * span)) ** (k - 1), 1))
-    return chances
+    size -= size % _LANES if size > 4 * _LANES else 0
+    x, slopes = x[: n - n % size].unflatten(0, (-1, size)), None
+    spread = x[:, :: -(-size // 4)].flatten(0, 1).double().std(0).cpu().numpy()
+    if scores is None:
+        folded = x if size % _LANES else x.unflatten(1, (-1, _LANES))  # which makes long vectors of few columns
+        lowest, highest = (pick(pick(folded, 1).view(len(x), -1, d), 1) for pick in (torch.amin, torch.amax))
+    else:
+        (lowest, below), (highest, above), scores = x.min(1), x.max(1), scores[: n - n % size].reshape(x.shape)
+        inward = [sign * scores.gather(1, places[:, None])[:, 0] for sign, places in ((1, below), (-1, above))]
+        slopes = torch.stack(inward).double().cpu().numpy()
+    depths = torch.stack([lowest, -highest]).double().cpu().numpy()
+    slopes = None if slopes is None else np.take_along_axis(slopes, depths.argsort(1), 1)
+    depths.sort(1)
+    ks = (count * _OUTER_SHARES).round().astype(int)
+    spans = depths[:, ks - 1] - depths[:, :1]
+    innermost = (-ndtri(1 - (1 - ks / len(x)) ** (1 / size))).clip(min=0)[:, None]  # its depth in a normal sample
+    with np.errstate(all="ignore"):
+        rates = (innermost + 0.4 + spans / (2 * spread)) / spread
+        if slopes is not None:
+            own = [slopes[:, :k].mean(1) + 2 * slopes[:, :k].std(1) / math.sqrt(k) for k in ks]
+            rates = np.maximum(rates, np.stack(own, 1))
+        return np.where(spread > 0, (-np.expm1(-rates * spans)) ** (ks[:, None] - 1), 1).min(1)

@@ -24,6 +24,7 @@ from stein_ext.kernels.whitened import Whitened
 
 _MOST_IMBALANCE = 4.0  # docs/kernels.md has the measured power on either side
 _JUDGED_ROWS, _ROWS_PER_COLUMN = 2000, 8
+_MOST_SCREENED_COLUMNS, _MOST_PLAIN_SQUARE = 100, 36
 _MOST_CORRELATED_COLUMNS = 512  # beyond these, the eigenvalues could cost more than the test
 
 
@@ -35,7 +36,7 @@ def imbalance(scores: Tensor, backend: BackendName) -> float:
     """A lower bound that allows for the noise in its estimate. Constant columns do not count."""
     d = scores.shape[1]
     rows = scores[:: max(1, len(scores) // max(_JUDGED_ROWS, _ROWS_PER_COLUMN * d))]
-    if d == 1:
+    if d == 1 or _is_plainly_round(rows):
         return 1.0
     diagonal = d > _MOST_CORRELATED_COLUMNS or not _ops.has_correlations(*rows.shape)
     largest = rows.abs().max().double().clamp(min=1e-300)
@@ -50,6 +51,18 @@ def imbalance(scores: Tensor, backend: BackendName) -> float:
         return 1.0
     values = (values / values.max()).clip(min=1e-15)
     return float(math.sqrt(np.square(values).mean()) / values.min() / noise)
+
+
+def _is_plainly_round(rows: Tensor) -> bool:
+    """With no outlier, and far from the limit. That is the usual case, and spares the robust estimate."""
+    if rows.shape[1] > _MOST_SCREENED_COLUMNS or not rows.is_cpu:
+        return False
+    centred = rows.double() - rows.mean(0)
+    covariance = centred.T @ centred / len(rows)
+    if not 0 < centred.square_().max() < _MOST_PLAIN_SQUARE * covariance.diagonal().min() < math.inf:
+        return False
+    values = torch.linalg.eigvalsh(covariance)
+    return bool(values[-1] < _MOST_IMBALANCE / 1.5 * values[0])
 
 
 def _is_whitened(kernel: Kernel) -> bool:
