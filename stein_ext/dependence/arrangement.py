@@ -26,8 +26,8 @@ class Arrangement(NamedTuple):
     notes: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, draws: Draws, features: Features, *, may_repeat: bool = False) -> "Arrangement":
-        """The rows `may_repeat` by chance alone if the model is discrete."""
+    def of(cls, draws: Draws, features: Features, *, has_copies: bool | None = None) -> "Arrangement":
+        """Only a discrete model knows whether its sample `has_copies`, beyond the rows that are equal by chance."""
         x, lengths, order, notes = draws.rows, draws.lengths, None, []
         weights = None if draws.weights is None else (draws.weights / draws.weights.max()).cpu().numpy()
         if period := period_of(features, len(x)):
@@ -38,7 +38,7 @@ class Arrangement(NamedTuple):
             notes.append("the rows are sorted, so their order says nothing")
         if order is not None:
             x, weights = x[torch.from_numpy(order)], None if weights is None else weights[order]
-        originals = None if may_repeat else originals_of(x, lengths)
+        originals = None if has_copies is False else originals_of(x, lengths, bool(has_copies))
         squares, is_kept = None, np.ones(len(x), bool) if weights is None else weights > 0
         is_scattered = period is not None
         if originals is not None:

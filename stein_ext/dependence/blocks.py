@@ -29,15 +29,16 @@ class Blocks:
     ends: list[int]
     has_memory: bool  # so neighbouring blocks are not independent
     inflation: float  # the variance of a whole sum, over that which independent blocks would give
+    most_inflation: float  # the same for the slowest series, and not for a mix of all
     time: float  # the longest autocorrelation time, in distinct rows
     worth: float  # in independent draws
     notes: tuple[str, ...]
     doubts: tuple[str, ...]  # why the sample cannot be judged
 
     @classmethod
-    def of(cls, given: Draws, *, may_repeat: bool = False, margin: float = 0) -> "Blocks":
+    def of(cls, given: Draws, *, has_copies: bool | None = None, margin: float = 0) -> "Blocks":
         features = Features(given.rows, given.scores, MOST_COLUMNS)
-        arrangement = Arrangement.of(given, features, may_repeat=may_repeat)
+        arrangement = Arrangement.of(given, features, has_copies=has_copies)
         lengths, weights, notes = arrangement.lengths, arrangement.weights, list(arrangement.notes)
         draws = given._mapped(arrangement.taken)._with(lengths=lengths, weights=weights)
         if arrangement.rows is not None:
@@ -48,9 +49,8 @@ class Blocks:
         time, chains = time_of(memory.longest), _chains_worth(lengths, weights)
         worth = rows / time
         # Longer blocks hide more of the dependence, and more blocks give a steadier variance.
-        count = (
-            int(min(_MOST_BLOCKS, max(_FEWEST_BLOCKS, 1.2 * (n / time) ** (2 / 3)))) if memory.longest else _MOST_BLOCKS
-        )
+        wanted = min(2.2 * (n / time) ** (2 / 3), n / time / 2) if memory.longest else n
+        count = int(min(_MOST_BLOCKS, max(_FEWEST_BLOCKS, wanted)))
         are_chains = chains > MOST_CENTRED_CHAINS and chains >= count and memory.longest > 0
         if are_chains:
             ends, worth = _cut(n, _MOST_BLOCKS, squares, np.cumsum(lengths)), max(worth, chains)
@@ -61,14 +61,14 @@ class Blocks:
                 notes.append(f"neighbouring rows move together, with an autocorrelation time of about {time:.3g}")
         if given.weights is not None:
             notes.append(f"the weights leave {rows:,.0f} effective rows")
-        typical = float(np.maximum(memory.own.mean(1), memory.pooled).max())
-        inflation = 1.0 if are_chains else 1 + typical * len(ends) / n
+        typical = float(np.maximum(memory.own.mean(1), memory.pooled).mean())
+        inflation, most = (1.0 if are_chains else 1 + each * len(ends) / n for each in (typical, memory.longest))
         least = max(LEAST_WORTH, _LEAST_WORTH_PER_CHAIN * len(lengths) * (len(lengths) <= MOST_CENTRED_CHAINS))
         doubts = []
         if worth < min(least, len(given.rows) / 2):
             doubts.append(_too_little(given, memory, features.step, rows, worth))
         has_memory = bool(memory.longest) and not are_chains
-        return cls(draws, arrangement, ends, has_memory, inflation, time, worth, tuple(notes), tuple(doubts))
+        return cls(draws, arrangement, ends, has_memory, inflation, most, time, worth, tuple(notes), tuple(doubts))
 
     @property
     def are_rows_independent(self) -> bool:

@@ -14,8 +14,8 @@ _CHANCE_MARGIN = 3
 LONGEST_INNOCENT_STAY = 25
 
 
-def originals_of(x: Tensor, lengths: Sequence[int]) -> np.ndarray | None:
-    """For each row, the first that equals it. None if no more are equal than the values' rounding explains."""
+def originals_of(x: Tensor, lengths: Sequence[int], is_sure: bool) -> np.ndarray | None:
+    """For each row, the first that equals it. Unless one `is_sure`, None if the values' rounding explains them."""
     heads = np.ascontiguousarray(x[:, : 8 // x.element_size()].cpu().numpy())  # which mostly tell the rows apart
     if np.diff(np.sort(heads.view(f"u{heads[0].nbytes}")[:, 0])).all():
         return None
@@ -25,7 +25,9 @@ def originals_of(x: Tensor, lengths: Sequence[int]) -> np.ndarray | None:
     _, first, inverse = np.unique(keys[starts], return_index=True, return_inverse=True)
     originals = starts[first][inverse].repeat(np.diff(starts, append=len(rows)))
     counts = np.bincount(originals)
-    if len(first) == 1 or (counts * (counts - 1)).sum() / 2 <= _CHANCE_MARGIN * _by_chance(rows, starts[first]):
+    if len(first) in (1, len(rows)):
+        return None
+    if not is_sure and (counts * (counts - 1)).sum() / 2 <= _CHANCE_MARGIN * _by_chance(rows, starts[first]):
         return None
     if len(lengths) > 1 and counts.max() > max(LONGEST_INNOCENT_STAY, min(lengths) / 2):
         # A chain that is frozen while others move is evidence. As one heavy row, it would hide itself.

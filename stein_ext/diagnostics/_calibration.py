@@ -11,6 +11,7 @@ from torch import Tensor
 from stein_ext._util import random as _random
 from stein_ext._util.packing import unpack
 from stein_ext.gof._resampling.multipliers import rademacher_signs
+from stein_ext.gof._resampling.signs import unskewed
 
 _VALUES_AT_ONCE = 2**21
 _NOTABLE_SKEW = 0.1  # times the sum
@@ -23,12 +24,6 @@ def draw_signs(draws: int, blocks: int, generator: torch.Generator | None) -> Te
     ).T
 
 
-def _unskewed(t: Tensor, skew: Tensor) -> Tensor:
-    """Hall's (1992) transformation. Signs make every sum symmetric, which a skewed one far in its tail is not."""
-    tilt = (skew * t).div_(3)
-    return (tilt / 3).add_(1).mul_(tilt).add_(1).mul_(t).add_(skew, alpha=1 / 6)
-
-
 def largest_squares(sums: Tensor, signs: Tensor, inflation: Tensor) -> tuple[Tensor, Tensor]:
     """For (blocks, kinds, d): each equation's standardised sum, and each row of signs' largest square of them.
 
@@ -37,14 +32,15 @@ def largest_squares(sums: Tensor, signs: Tensor, inflation: Tensor) -> tuple[Ten
     scaled = (sums / sums.abs().amax(0)).nan_to_num_(0, 0, 0)
     unit = (scaled / scaled.norm(dim=0)).nan_to_num_(0, 0, 0)
     t, skews = unit.sum(0) / inflation.sqrt(), unit.pow(3).sum(0)
+    # Signs make every sum symmetric, which a skewed one far in its tail is not.
     # A sum is large when it has missed its rare terms, and then shows no skew. Its kind's other sums still do.
-    own, pooled = _unskewed(t, skews), _unskewed(t, skews.mean(1, keepdim=True))
+    own, pooled = unskewed(t, skews), unskewed(t, skews.mean(1, keepdim=True))
     own = torch.where(
         skews.mean(1, keepdim=True) * t < -_NOTABLE_SKEW, pooled.where(pooled.abs() < own.abs(), own), own
     )
     largest = signs.new_zeros(len(signs))
     for part in unit.flatten(1).float().split(max(1, _VALUES_AT_ONCE // len(signs)), 1):
-        largest = largest.maximum(_unskewed(signs @ part, signs @ part.pow(3)).abs_().amax(1))
+        largest = largest.maximum(unskewed(signs @ part, signs @ part.pow(3)).abs_().amax(1))
     largest = largest.double()
     largest[0] = own.abs().max()
     return own, largest.square()

@@ -22,7 +22,7 @@ from stein_ext.models.unconstraining import mapped
 _FEWEST_ROWS, _STRETCHES, _LANES = 20, 64, 16
 _OUTER_SHARES = np.array([0.2, 0.4, 0.65])  # of the stretches
 _SURE, _SUSPECT = 0.001, 0.1  # p-values: for all the ends together, and then for each other end
-_UNSURE_ROWS = 150  # about so few may hardly show an edge that matters, so a suspicion earns a retest
+_UNSURE = 15  # over n, the p-value that earns a retest: among few rows, an edge that matters may hardly show
 _ADVICE = "pass unconstrained draws and scores, such as `unconstrain` makes, or the model as a Distribution."
 
 
@@ -52,7 +52,7 @@ def edges_of(draws: Draws) -> Doubt | None:
             reason,
             lambda each: _with_rows(each, *mapped(constraints.simplex, each.rows.double(), each.scores.double())),
         )
-    level = min(0.5, max(_SURE, (_UNSURE_ROWS / n) ** 2)) / (2 * d)
+    level = min(0.5, max(_SURE, _UNSURE / n)) / (2 * d)
     # Copies of a row are a crowd too, so a suspicion is checked without them. The scores can only clear it.
     if _chances(x, None).min() > level or (chances := _chances(*_distinct(draws))).min() > level:
         return None

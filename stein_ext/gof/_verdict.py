@@ -52,6 +52,8 @@ def judged(test: Callable[..., _Result], *samples: Draws, generator: torch.Gener
 
     null = result.null_distribution
     doubt = standing_doubt(draws, result.reject, pvalue_after, result.alpha, None if null is None else len(null))
+    if doubt and len(samples) > 1 and not doubt.is_sure:  # the remedy changes which of two wrong models is nearer
+        doubt = None
     return with_support(result if doubt is None else result._doubted(doubt.reason), draws)
 
 

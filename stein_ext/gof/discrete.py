@@ -19,6 +19,7 @@ from stein_ext.intake import as_draws
 from stein_ext.models.binary import as_bits
 from stein_ext.types import HasLogRatios, LogDensity, Sample
 
+_FEWEST_TELLING_FLIPS, _MOST_SHARE = 20, 0.25  # likewise, for one that makes so much of the statistic's noise
 _MOST_VALUES = 2**22
 _FEWEST_FLIPS = 5  # expected at an entry, for their absence to be mere noise
 
@@ -40,7 +41,7 @@ def discrete_ksd_test(
     """Test whether the binary rows of `x` come from `model`. It and `gamma` are as in `discrete_ksd_squared`.
 
     The other options are those of `ksd_test`. The result's `kernel` is the one that equals k on rows coded ±1.
-    An entry that these rows would flip fewer than 5 times is left out.
+    An entry that these rows would flip too seldom is left out, and the result's `notes` say so.
 
     >>> x = Ising.lattice(4, 8.0).sample(300, burn_in=20, generator=torch.Generator().manual_seed(0))
     >>> discrete_ksd_test(x, Ising.lattice(4, 4.0)).reject
@@ -55,26 +56,23 @@ def discrete_ksd_test(
     if ratios.max() > MOST_LOG_RATIO:
         warn(f"log ratios of up to {ratios.max().item():.0f} were cut to {MOST_LOG_RATIO:.0f}, or u would overflow.")
     draws = draws._with(rows=draws.rows.detach(), _scores=ratios.clamp(max=MOST_LOG_RATIO))
-    resampling = options.on(draws, generator, may_repeat=not _has_copies(draws.rows, draws.scores))
+    resampling = options.on(draws, generator, has_copies=_has_copies(draws.rows, draws.scores))
     rows, ratios, n = resampling.draws.rows, resampling.draws.scores, len(draws.rows)
     # Each ratio has mean 1, but owes much of that to the flipped state. Without it, a right sample is rejected.
     flips = ratios.clamp(max=0).exp().mean(0) * (resampling.blocks.worth if isinstance(resampling, ByBlocks) else n)
-    is_kept = flips >= _FEWEST_FLIPS
+    variances = (-ratios).exp().mean(0) * (flips >= _FEWEST_FLIPS)  # a ratio's mean square is its inverse's mean
+    is_kept = flips >= torch.where(variances > _MOST_SHARE * variances.sum(), _FEWEST_TELLING_FLIPS, _FEWEST_FLIPS)
     kept = is_kept if is_kept.any() else ~is_kept
     pairs = BinaryPairs(
         rows[:, kept], ratios[:, kept], 1 / rows.shape[1] if gamma is None else gamma, backend, progress
     )
     result = resampling.result(pairs, pairs.kernel, "Discrete KSD test")
     if not is_kept.any():
-        return result._doubted(
-            f"the model is too cold for {n:,} rows: no entry would flip {_FEWEST_FLIPS} times. Take more."
-        )
+        return result._doubted(f"the model is too cold for {n:,} rows: every entry flips too seldom. Take more.")
     if is_kept.all():
         return result
     entries = ", ".join(draws._labels[k] for k in (~is_kept).nonzero()[:10, 0].tolist())
-    note = (
-        f"{int((~is_kept).sum()):,} of the entries would flip under {_FEWEST_FLIPS} times, and are left out: {entries}"
-    )
+    note = f"{int((~is_kept).sum()):,} of the entries flip too seldom, and are left out: {entries}"
     return replace(result, notes=(*result.notes, note))
 
 
@@ -91,4 +89,4 @@ def _has_copies(x: Tensor, log_ratios: Tensor) -> bool:
     near = (counts[places] * (keys[places] == neighbours)).sum(1)
     chance = (counts * near / ratios[first].sum(1).clip(min=1)).sum()
     is_cold = (counts * (counts - 1))[ratios[first].sum(1) < 1].sum()  # where copies are no surprise
-    return bool(equal - is_cold > 3 * chance + 0.02 * len(bits) + 10)
+    return bool(equal - is_cold > 1.25 * chance + 0.05 * len(bits) + 10)

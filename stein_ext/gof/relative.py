@@ -15,6 +15,7 @@ from stein_ext.gof._preamble import (
     kernel_to_test,
     testable,
 )
+from stein_ext.gof._resampling.signs import unskewed
 from stein_ext.gof._verdict import carries_warnings, judged
 from stein_ext.gof.identity import FEWEST_FOR_T
 from stein_ext.gof.results import RelativeResult, upper_tail
@@ -22,6 +23,8 @@ from stein_ext.intake import checked
 from stein_ext.intake.bounded import mappable_support
 from stein_ext.kernels import Kernel
 from stein_ext.types import Sample, Score
+
+_SKEW_MARGIN = 1.5  # a sample whose mean is high has missed its low terms, and so shows less than their skew
 
 
 @carries_warnings
@@ -94,8 +97,10 @@ def _compared(terms: Tensor, blocks: Blocks) -> tuple[float, float, float]:
         error = (
             2
             * (parts.norm() / weights.sum()).item()
-            * math.sqrt(blocks.inflation * len(parts) / max(1, len(parts) - 3))
+            * math.sqrt(blocks.most_inflation * len(parts) / max(1, len(parts) - 3))
         )
     if not error > 0:
         return statistic, error, 1.0
-    return statistic, error, upper_tail(statistic / error)
+    # Terms that are skewed to the left give a high mean a small error, which Hall's transformation allows for.
+    t, skew = statistic / error, _SKEW_MARGIN * min(0.0, (parts / parts.norm()).pow(3).sum().item())
+    return statistic, error, upper_tail(unskewed(t, skew))

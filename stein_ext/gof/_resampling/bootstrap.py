@@ -64,14 +64,16 @@ class Bootstrap:
         check_choice(name, "bootstrap", ("auto", "rademacher", "markov"))
         return cls(name, resamples, alpha, flip_probability)
 
-    def on(self, draws: Draws, generator: torch.Generator | None, *, may_repeat: bool = False) -> "ByBlocks | ByRows":
-        """The rows `may_repeat` by chance alone if the model is discrete."""
+    def on(
+        self, draws: Draws, generator: torch.Generator | None, *, has_copies: bool | None = None
+    ) -> "ByBlocks | ByRows":
+        """`has_copies` is given for a discrete model."""
         n = len(draws.rows)
         size = self.resamples * ({"auto": 0, "multinomial": n}.get(self.name, n // 8) + 64)
         check_fits(size, draws.rows.device, f"n_resamples={self.resamples:,} with {n:,} points")
         if self.name == "auto":
-            return ByBlocks(self, Blocks.of(draws, may_repeat=may_repeat), n, generator)
-        return ByRows(self, draws, generator, may_repeat)
+            return ByBlocks(self, Blocks.of(draws, has_copies=has_copies), n, generator)
+        return ByRows(self, draws, generator, has_copies)
 
 
 class _Resampling:
@@ -116,7 +118,9 @@ class ByBlocks(_Resampling):
 class ByRows(_Resampling):
     plan: MarkovPlan | None = None
 
-    def __init__(self, options: Bootstrap, draws: Draws, generator: torch.Generator | None, may_repeat: bool) -> None:
+    def __init__(
+        self, options: Bootstrap, draws: Draws, generator: torch.Generator | None, has_copies: bool | None
+    ) -> None:
         super().__init__(options, generator)
         refuse_weights(draws, f"bootstrap={options.name!r}")
         self.draws = draws
@@ -124,10 +128,10 @@ class ByRows(_Resampling):
         self.fields = {"alpha": options.alpha, "n": n, "bootstrap": options.name}
         if options.name == "markov":
             check_size(min(draws.lengths))
-            self.plan = MarkovPlan.of(draws.rows.T, draws.lengths, options.flip_probability, may_repeat)
+            self.plan = MarkovPlan.of(draws.rows.T, draws.lengths, options.flip_probability, has_copies is not None)
             flips, doubts = self.plan.flip_probability, list(self.plan.doubts)
             self.fields |= {"flip_probability": flips, "autocorrelation_time": self.plan.time}
-        blocks = Blocks.of(draws, may_repeat=may_repeat, margin=_WARNING_MARGIN)
+        blocks = Blocks.of(draws, has_copies=has_copies, margin=_WARNING_MARGIN)
         if blocks.arrangement.is_scattered or not (self.plan or blocks.are_rows_independent):
             advice = (
                 f"The {options.name} bootstrap does not allow for that, so its p-value is unreliable: leave it at auto."

@@ -1,6 +1,7 @@
 """A random sign for each block of rows, from which a statistic's null distribution follows."""
 
 import math
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from stein_ext._util.ranges import cut
 from stein_ext.dependence import Blocks
 
 _DRAWS_AT_ONCE = 4096
+_Value = TypeVar("_Value", float, Tensor)
 
 
 def signed_forms(lower: Tensor, blocks: Blocks, seed: int, draws: int) -> Tensor:
@@ -38,5 +40,11 @@ def standardised_mean(values: Tensor, blocks: Blocks, part: slice | Tensor = sli
     count, residuals = len(sums), sums - masses * (sums.sum() / masses.sum())
     if count < 2 or not residuals.any():
         return 0.0
-    t = (sums.sum() / residuals.norm()).item() * math.sqrt((count - 1) / count / blocks.inflation)
+    t = (sums.sum() / residuals.norm()).item() * math.sqrt((count - 1) / count / blocks.most_inflation)
     return math.copysign(float(ndtri(max(stdtr(count - 1, -abs(t)), 1e-300))), t)
+
+
+def unskewed(t: _Value, skew: _Value) -> _Value:
+    """Hall's (1992) transformation of a standardised sum, whose own skewness is `skew`, to a nearly normal one."""
+    tilt = skew * t / 3
+    return ((tilt / 3 + 1) * tilt + 1) * t + skew / 6
