@@ -71,10 +71,7 @@ def in_order(draws: Draws) -> tuple[Draws, tuple[str, ...]]:
         rows, ends = rows.repeat_interleave(totals.diff(prepend=totals.new_zeros(1))), totals.numpy()[ends - 1]
         notes += ("the rows are resampled by their weights",) * (draws.weights is not None)
     lengths = tuple(filter(None, np.diff(ends, prepend=0).tolist()))
-    counts = draws.divergences
-    if counts and len(lengths) != len(counts):
-        counts = (sum(counts), *[0] * (len(lengths) - 1))
-    return draws._at(rows)._with(lengths=lengths, weights=None, divergences=counts), notes
+    return draws._at(rows)._with(lengths=lengths, weights=None, divergences=None), notes
 
 
 def _is_sorted(x: Tensor, weights: Tensor | None) -> bool:

@@ -10,7 +10,7 @@ from stein_ext._util.copies import row_keys
 from stein_ext._util.spacing import evenly_spaced
 
 _MOST_COLUMNS, _MOST_ROWS = 16, 4096  # from which chance is judged
-_CHANCE_MARGIN = 3
+_CHANCE_MARGIN, _HARMLESS_PAIRS = 3, 0.003  # the latter for each row
 LONGEST_INNOCENT_STAY = 25
 
 
@@ -27,7 +27,8 @@ def originals_of(x: Tensor, lengths: Sequence[int], is_sure: bool) -> np.ndarray
     counts = np.bincount(originals)
     if len(first) in (1, len(rows)):
         return None
-    if not is_sure and (counts * (counts - 1)).sum() / 2 <= _CHANCE_MARGIN * _by_chance(rows, starts[first]):
+    excess = (counts * (counts - 1)).sum() / 2 - 1 - _HARMLESS_PAIRS * len(rows)
+    if not is_sure and excess <= _CHANCE_MARGIN * _by_chance(rows, starts[first]):
         return None
     if len(lengths) > 1 and counts.max() > max(LONGEST_INNOCENT_STAY, min(lengths) / 2):
         # A chain that is frozen while others move is evidence. As one heavy row, it would hide itself.

@@ -95,7 +95,10 @@ class Memory(NamedTuple):
         is_found = correlations > (_AT_FIRST + 0.3 + margin) * np.sqrt(
             np.maximum(memory.noise, 1 / features.columns) / n
         )
-        return memory._replace(pooled=np.maximum(memory.pooled, 2 * correlations * is_found))
+        short = (
+            2 * correlations / np.maximum(1 - correlations**2, min(1, 8 / size))
+        )  # the stretches show any longer one
+        return memory._replace(pooled=np.maximum(memory.pooled, short * is_found))
 
     @property
     def longest(self) -> float:

@@ -53,8 +53,8 @@ def swapped_axes(run: Draws, standard: Standard) -> tuple[list[str], bool]:
             f"x has {chains:,} chains of only {n} draws, so its axes may be swapped: it must be (chains, draws, "
             "parameters), whereas emcee gives (draws, walkers, parameters)."
         )
-        is_void = across > max(0.05, 4 / math.sqrt(chains * n))
-        return [message] * is_void, is_void
+        if across > max(0.05, 4 / math.sqrt(chains * n)):
+            return [message], True
     if d > 10 * n and n < 50:
         return [f"x has only {n} draws of {d:,} parameters, so its axes may be swapped. {_LAYOUT}"], True
     if chains == 1 and d >= 4 * n and _are_alike(standard):

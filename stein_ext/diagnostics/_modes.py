@@ -30,18 +30,29 @@ def with_modes(
     run: Draws,
     alpha: float,
     generator: torch.Generator | None,
+    is_asked_for: bool,
 ) -> Report:
     """`report_at` gives the rest of the check, at a level."""
     if _has_one_mode(known_log_prob(run) if run._space is None else run._space.model):
         return replace(report_at(alpha), modes=())
-    if (is_small := len(run.rows) < FEWEST_POINTS) or run.rows.shape[1] > _MOST_COLUMNS:
-        report, cause = report_at(alpha), "few draws" if is_small else "many parameters"
-        return replace(report, notes=(*report.notes, f"there are too {cause} to search for other modes"))
+
+    def without(cause: str) -> Report:
+        report = report_at(alpha)
+        return replace(report, notes=(*report.notes, f"there was no search for other modes, since {cause}"))
+
+    if len(run.rows) < FEWEST_POINTS:
+        return without("the draws are too few")
+    if run.rows.shape[1] > _MOST_COLUMNS and not is_asked_for:
+        return without("the parameters are too many")
     try:
         with recorded(silently=True):  # the rest of the check says more about how the chains are laid out
             result = mode_weight_test(run._with(_has_chain_axis=True), alpha=alpha * _SHARE, generator=generator)
     except OneModeError:
         return replace(report_at(alpha), modes=())
+    except (ValueError, RuntimeError) as error:
+        if is_asked_for:
+            raise
+        return without(f"the log density failed away from the draws ({str(error).splitlines()[0][:200]})")
     report, pvalue = report_at(alpha * (1 - _SHARE)), min(1.0, result.pvalue / _SHARE)
     modes = tuple(ModeSummary(tuple(place), *shares) for place, *shares in zip(*result.details().values(), strict=True))
     report = replace(report, alpha=alpha, pvalue=min(report.pvalue / (1 - _SHARE), pvalue), modes=modes)

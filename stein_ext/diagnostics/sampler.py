@@ -72,27 +72,39 @@ def check(
         on_the_host = whole._mapped(torch.Tensor.cpu, ("rows", "_scores", "weights"))._with(names=whole._labels)
         if not modes or known_log_prob(whole) is None:
             return _judged(on_the_host, weigh, draws, alpha)
-        return _modes.with_modes(partial(_judged, on_the_host, weigh, draws), whole, alpha, generator)
+        return _modes.with_modes(
+            partial(_judged, on_the_host, weigh, draws), whole, alpha, generator, log_prob is not None
+        )
 
 
 def _judged(given: Draws, weigh: Callable[[Draws], Evidence], draws: int, alpha: float) -> Report:
     """The report, once the reasons for which a right sample would fail have been weighed."""
+    given, remarks = _without_fixed_parameters(given)
+    report = _report(given, weigh, alpha)
+    if reason := _excuse(given, report, lambda part: _report(part, weigh, alpha), draws):
+        report = replace(report, verdict="inconclusive", findings=(), warnings=(reason,))
+    if given.divergences and (count := sum(given.divergences)):
+        remarks.append(
+            f"{count:,} of the {len(given.rows):,} draws diverged, so the sampler may be missing a region of high "
+            "curvature, such as the neck of a funnel. Reparametrise, or take smaller steps."
+        )
+    notes = [] if given._space is None else [said_of(given._space.model)]
+    return replace(report, warnings=(*report.warnings, *remarks), notes=(*notes, *report.notes))
 
-    def pvalue_of(part: Draws) -> float:
-        again = _report(part, weigh, alpha)
+
+def _excuse(given: Draws, report: Report, report_of: Callable[[Draws], Report], draws: int) -> str | None:
+    def pvalue_of(again: Report) -> float:
         return again.pvalue if again.verdict == "fail" else 1.0
 
-    report = _report(given, weigh, alpha)
-    if given._space is not None:
-        report = replace(report, notes=(said_of(given._space.model), *report.notes))
-    fails, reason = report.verdict == "fail", None
-    if doubt := standing_doubt(given, fails, lambda remedy: pvalue_of(remedy(given)), alpha, draws):
-        reason = doubt.reason
-    elif (
-        not report.passed and (apart := _apart.modes_of(given)) and min(map(pvalue_of, apart[0])) > alpha * RETEST_SHARE
-    ):
-        reason = apart[1]
-    return report if reason is None else replace(report, verdict="inconclusive", findings=(), warnings=(reason,))
+    alpha, fails = report.alpha, report.verdict == "fail"
+    doubt = standing_doubt(given, not report.passed, lambda remedy: pvalue_of(report_of(remedy(given))), alpha, draws)
+    if doubt and (fails or doubt.is_sure):
+        return doubt.reason
+    if report.passed or not (apart := _apart.modes_of(given)):
+        return None
+    reports = [report_of(mode) for mode in apart[0]]
+    is_each_right = min(map(pvalue_of, reports)) > alpha * RETEST_SHARE
+    return apart[1] if is_each_right and (fails or any(each.verdict != "inconclusive" for each in reports)) else None
 
 
 def _without_fixed_parameters(run: Draws) -> tuple[Draws, list[str]]:
@@ -107,11 +119,10 @@ def _are_strays(run: Draws, is_wild: torch.Tensor) -> bool:
 
 
 def _report(given: Draws, weigh: Callable[[Draws], Evidence], alpha: float) -> Report:
-    given, warnings = _without_fixed_parameters(given)
-    run, notes = in_order(given)
-    is_in_order = run is given
-    if len(run.lengths) < len(given.lengths) and given.weights is None:  # as from one seed, which is a mistake
-        warnings, notes = [*warnings, *(f"{note}." for note in notes[:1])], notes[1:]
+    (run, notes), warnings = in_order(given), list[str]()
+    is_in_order, are_merged = run is given, len(run.lengths) < len(given.lengths)
+    if are_merged and given.weights is None:  # as from one seed, which is a mistake
+        warnings, notes = [f"{notes[0]}."], notes[1:]
     evidence = weigh(run)
     rhat, ess = rhat_and_ess(run.rows.split(run.lengths))
     stays = _findings.long_stays(run) if is_in_order else []
@@ -142,15 +153,9 @@ def _report(given: Draws, weigh: Callable[[Draws], Evidence], alpha: float) -> R
     warnings += swapped + (warm_up or wild) + too_short
     if not frozen:
         warnings += _mistakes.sticking(run, standard, stays[0]) if stays else unlike
-    if run.divergences and (count := sum(run.divergences)):
-        warnings.append(
-            f"{count:,} of the {len(run.rows):,} draws diverged, so the sampler may be missing a region of high "
-            "curvature, such as the neck of a funnel. Reparametrise, or take smaller steps."
-        )
 
-    chains = zip(
-        run.lengths, _findings.blame(evidence).tolist(), run.divergences or [None] * len(run.lengths), strict=True
-    )
+    blame = [length / len(run.rows) for length in given.lengths] if are_merged else _findings.blame(evidence).tolist()
+    chains = zip(given.lengths, blame, given.divergences or [None] * len(blame), strict=True)
     parameters = zip(
         run._labels, rhat.tolist(), ess.tolist(), _findings.relative_sizes(evidence, alpha).tolist(), strict=True
     )

@@ -66,6 +66,8 @@ def mode_at(density: Density, centre: Tensor, scale: Tensor) -> tuple[Mode, bool
         points = torch.cat([centre + root.T / 2, centre - root.T / 2, centre[None]])
         heights, slopes = density.with_slopes(points, root.norm(dim=1))
         bend = (slopes[d:-1] - slopes[:d]) @ root
+        if not bend.abs().max() < 1e150:
+            return Mode(centre, root, heights[-1].item()), False
         values, vectors = torch.linalg.eigh((bend + bend.T) / 2)
         wider = root @ vectors / values.abs().clamp(1e-4, 1e12).sqrt()
         upper = torch.linalg.qr(wider.T, mode="r").R

@@ -60,6 +60,7 @@ def check_importance_weights(draws: Draws) -> None:
 
 def kernel_to_test(kernel: Any, draws: Draws, backend: BackendName) -> Kernel:
     """The user's kernel or the default, resolved on the sample."""
+    draws = draws if draws.weights is None else draws._at(draws.weights > 0)
     reference = Reference(draws.rows, draws.rows.dtype, Run(backend))
     return resolve_kernel(choose_kernel(kernel, reference, draws.scores, is_for_a_test=True), reference)
 

@@ -43,8 +43,10 @@ class Unconstrained:
         return inside(self.model, self._support, self._form.points(rows)).flatten(1)
 
     def _pair(self, rows: Tensor, scores: Tensor | None) -> tuple[Tensor, Tensor]:
-        points = self._form.points(self.inside(rows))
-        return mapped(self._support, points, torch.zeros_like(points) if scores is None else self._form.points(scores))
+        points = self._form.points(self.inside(rows).double())
+        return mapped(
+            self._support, points, torch.zeros_like(points) if scores is None else self._form.points(scores.double())
+        )
 
     def image(self, rows: Tensor, scores: Tensor | None = None) -> tuple[Tensor, Tensor]:
         z, scores = self._pair(rows, scores)
@@ -72,7 +74,7 @@ def on_the_whole_space(draws: Draws, run: Run, name: str, keeps_graph: bool, mod
         space = Unconstrained(draws, model, support)
         rows, scores = space.inside(draws.rows), draws._scores
         space.image(rows.detach())  # which names a stray row, before the model complains
-        scores = draws._with(rows=rows)._evaluated(run, name, keeps_graph) if scores is None else scores.double()
+        scores = draws._with(rows=rows)._evaluated(run, name, keeps_graph) if scores is None else scores
     z, scores = (values.to(draws.rows.dtype) for values in space.image(rows, scores))
     known = {"model": LogDensityScore(space), "log_prob": space, "constrain": space.constrain, "_space": space}
     return draws._with(rows=z, _scores=scores, names=_names(draws, support, z.shape[1]), _form=Form(), **known)

@@ -162,7 +162,9 @@ def batch_of(x: Any, score: Any, run: Run) -> tuple[Tensor, Tensor]:
     with recorded(silently=True):  # of the bounds
         shaped = inside(score, support, form.points(points))
         scores = form.points(scorer(shaped.reshape(points.shape)))
-    z, scores = (each.flatten(points.ndim - 1).to(points.dtype) for each in mapped(support, shaped, scores))
+    z, scores = (
+        each.flatten(points.ndim - 1).to(points.dtype) for each in mapped(support, shaped.double(), scores.double())
+    )
     return z, scores
 
 

@@ -35,10 +35,10 @@ def has_map(support: Any) -> bool:
 
 
 def inside(model: Any, support: Any, x: Tensor) -> Tensor:
-    """In float64, with angles wrapped, and the points that have been rounded onto an end of a range moved off it."""
+    """For a range: in float64, with angles wrapped, and the points that were rounded onto an end moved off it."""
     ends, wide = ends_of(support), x.double()
     if ends is None:
-        return wide
+        return x  # which a model checks to the tolerance of its dtype
     if type(getattr(model, "base_dist", model)).__name__ == "VonMises":
         wide = wide.where(wide.abs() <= math.pi, (wide + math.pi) % (2 * math.pi) - math.pi)
     for end, inward in zip(ends, (1, -1), strict=True):

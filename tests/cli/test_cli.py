@@ -46,18 +46,25 @@ def test_tests(run, method):
     assert (got["statistic"], got["pvalue"], got["reject"]) == (expected.statistic, expected.pvalue, expected.reject)
 
 
-def test_stan_chains_get_the_markov_bootstrap(run):
+def test_stan_chains_are_read_as_chains(run):
     first = STAN / "normal_diagnostic.csv"
     Path("second.csv").write_text(first.read_text().replace("0.46447359", "0.5"))
     assert run("ksd --bandwidth 1", first)["ksd"] == pytest.approx(0.1338293991593293, rel=1e-10)
-    assert run("test", first)["bootstrap"] == "markov"
+    assert run("test", first)["bootstrap"] == "auto"
     both = run("test second.csv", first)
-    assert (both["chains"], both["n"], both["bootstrap"]) == (2, 600, "markov")
+    assert "one seed" in both["notes"][0]
+    assert (both["chains"], both["n"], both["bootstrap"]) == (2, 600, "auto")
 
 
-def test_a_chain_in_a_text_file_warns(run):
-    np.savez("chain.npz", x=X.repeat(4, 0), score=-X.repeat(4, 0))
-    assert "--bootstrap markov" in run("test chain.npz")["warnings"][0]
+def test_copies_are_allowed_for_and_an_inconclusive_test_is_no_pass(run, capsys):
+    for name, rows in ("chain", X.repeat(4, 0)), ("stuck", X[:6].repeat(50, 0)):
+        np.savez(f"{name}.npz", x=rows, score=-rows)
+    assert "copies" in run("test chain.npz")["notes"][0]
+    assert "leave it at auto" in run("test chain.npz --bootstrap rademacher")["warnings"][0]
+    stuck = run("test stuck.npz")
+    assert (stuck["inconclusive"], stuck["reject"], len(stuck["warnings"])) == (True, False, 1)
+    assert cli.main(["test", "stuck.npz", "--fail-on-reject"]) == 1
+    assert "inconclusive" in capsys.readouterr().out
 
 
 def test_thin_counts_rows_as_the_file_does_and_writes_names_as_text(run):

@@ -33,7 +33,7 @@ from stein_ext import cli
 torch.ones(10**6).sum()
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + 2**29,) * 2)
-sys.exit(cli.main(["test", "run.npz", "--resamples", "4000000"]))
+sys.exit(cli.main(["test", "run.npz", "--resamples", "40000000"]))
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)

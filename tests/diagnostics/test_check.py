@@ -114,7 +114,7 @@ def test_every_form_of_input(device):
         ([chain.tolist() for chain in x], torch.neg),
         (se.Draws(x, -x, ("a", "b", "c")),),
     ]:
-        assert se.check(*arguments, names=["a", "b", "c"], **seeded()) == expected
+        assert se.check(*arguments, names=["a", "b", "c"], modes=False, **seeded()) == expected
     with torch.inference_mode():
         assert se.check(x.clone(), torch.neg, backend="torch", **seeded()).pvalue == pytest.approx(
             expected.pvalue, abs=0.005
@@ -165,6 +165,15 @@ def test_one_wrong_chain_takes_the_blame():
 def two_modes():
     z = chains()
     return z + 20 * torch.tensor([1.0, 1, -1, 1])[:, None, None], -z
+
+
+def test_chains_in_separate_modes_are_inconclusive_unless_one_mode_is_wrong():
+    z, places = chains(), 70 * torch.tensor([1.0, -1, -1, 1])[:, None, None]
+    report = se.check(z + places, -z)
+    assert (report.verdict, report.findings) == ("inconclusive", ())
+    assert "2 separate modes" in report.warnings[0]
+    assert "in chains 1, 2; and " in report.warnings[0]
+    assert se.check(z + places, (places > 0) * 0.5 - z).verdict == "fail"
 
 
 def warm_up():

@@ -60,7 +60,9 @@ def test_the_draws_and_the_gradient(device):
     expected = torch.autograd.grad(u.sum(), [model.coupling, model.field])
     got = torch.autograd.grad(se.discrete_ksd_squared(x.to(device), model.to(device)), [model.coupling, model.field])
     torch.testing.assert_close(got, expected, check_device=False)
-    result = se.discrete_ksd_test(x.to(device), model, n_resamples=19, generator=torch.Generator())
+    result = se.discrete_ksd_test(
+        x.to(device), model, n_resamples=19, bootstrap="rademacher", generator=torch.Generator()
+    )
     w = oracle.unpack(multipliers.rademacher_signs(_random.draw_seed(torch.Generator()), range(40), 19, x.device), 40)
     torch.testing.assert_close(result.null_distribution.cpu(), (u.detach() @ w * w).sum(0)[1:])
 
@@ -100,8 +102,21 @@ def test_low_temperature():
         assert se.discrete_ksd_test(x, se.Ising.lattice(4, 0.001)).reject
     with pytest.raises(se.ResultOverflowError, match="less likely than a neighbour"):
         se.discrete_ksd_squared(x, se.Ising.lattice(4, 0.001))
-    with pytest.warns(UserWarning, match="too cold for 100 rows"):
-        se.discrete_ksd_test(torch.ones(100, 16), model)
+    cold = se.discrete_ksd_test(torch.ones(100, 16), model)
+    assert cold.inconclusive
+    assert "too cold for 100 rows" in cold.warnings[0]
+
+
+def test_an_entry_that_seldom_flips_is_left_out_unless_the_sample_flips_it_often():
+    chances = torch.tensor([0.5] * 9 + [0.002]).double()
+
+    def test(rare):
+        return se.discrete_ksd_test(torch.rand(200, 10) < chances.clamp(min=rare), lambda x: x @ chances.logit())
+
+    results = [test(0) for _ in range(100)]
+    assert sum(result.reject or result.inconclusive for result in results) <= 13  # 5% exceeds this once in 2,000 runs
+    assert "left out: x[9]" in str(results[0])
+    assert test(0.2).reject
 
 
 ERRORS = {

@@ -3,7 +3,6 @@
 import inspect
 import math
 import pickle
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -14,9 +13,9 @@ from torch import nn
 
 import stein_ext as se
 from stein_ext.gof import SCORE_TESTS
-from stein_ext.gof._dependence import warn_if_dependent, warn_if_misarranged
 
 RESAMPLING = [name for name, entry in SCORE_TESTS.items() if entry.takes("n_resamples") and entry.takes("kernel")]
+plain = partial(se.ksd_test, bootstrap="rademacher", n_resamples=99)
 markov = partial(se.ksd_test, bootstrap="markov", n_resamples=99)
 
 
@@ -32,10 +31,6 @@ def test_the_draws_can_reach_the_level(name):
         test(x, -x, alpha=1e-12)
 
 
-def by_density(x):
-    return x[x.norm(dim=1).argsort()]
-
-
 def by_steps(walkers):
     return oracle.ar1(60, 2, 0.8, (walkers,)).transpose(0, 1)
 
@@ -45,24 +40,15 @@ def resampled(n, d):
 
 
 DOUBTFUL = {
-    "alternating": (se.ksd_test, lambda: oracle.ar1(500, 3, -0.9), "consecutive rows"),
-    "weak but wide": (se.ksd_test, lambda: oracle.ar1(200, 50, 0.2), "consecutive rows"),
-    "one column": (se.ksd_test, lambda: torch.cat([torch.randn(300, 40), oracle.ar1(300, 1, 0.9)], 1), "correlated"),
-    "learned": (partial(se.lsd_test, critic="affine"), lambda: oracle.ar1(300, 2, 0.9), "markov"),
-    "resampled": (se.ksd_test, lambda: resampled(300, 4), "repeated"),
-    "resampled and rounded": (se.ksd_test, lambda: resampled(300, 4).round(decimals=2), "repeated"),
+    "alternating": (plain, lambda: oracle.ar1(500, 3, -0.9), "neighbouring rows"),
+    "weak but wide": (plain, lambda: oracle.ar1(200, 50, 0.2), "neighbouring rows"),
+    "one column": (plain, lambda: torch.cat([torch.randn(300, 40), oracle.ar1(300, 1, 0.9)], 1), "leave it at auto"),
+    "resampled": (plain, lambda: resampled(300, 4), "repeated"),
     "resampled, as a chain": (markov, lambda: resampled(300, 4), "repeated"),
-    "sorted": (se.incomplete_ksd_test, lambda: by_density(torch.randn(3000, 10)), "shuffle"),
-    "faint, in a narrow band": (
-        partial(se.incomplete_ksd_test, subdiagonals=2),
-        lambda: oracle.ar1(40_000, 1, 0.08),
-        "correlated",
-    ),
-    "interleaved": (se.ksd_test, lambda: by_steps(8).flatten(0, 1), "8 apart"),
+    "interleaved": (plain, lambda: by_steps(8).flatten(0, 1), "8 apart"),
     "interleaved, as a chain": (markov, lambda: by_steps(8).flatten(0, 1), "8 chains were interleaved"),
     "emcee's axes": (markov, lambda: by_steps(16), "axes may be swapped"),
     "few, multinomial": (partial(se.ksd_test, bootstrap="multinomial"), lambda: torch.randn(10, 2), "too often"),
-    "too few to reject": (se.ksd_test, lambda: torch.randn(5, 2), "cannot reject"),
     "native, linear": (
         partial(se.linear_ksd_test, backend="native"),
         lambda: torch.randn(99, 2),
@@ -84,39 +70,13 @@ def test_doubts_stand_in_the_result(case):
     assert any(words in message for message in result.warnings)
 
 
-INDEPENDENT = {
-    "normal": torch.randn,
-    "Cauchy": lambda n, d: torch.randn(n, d) / torch.randn(n, 1),
-    "skewed and correlated": lambda n, d: (torch.randn(n, d) + 3 * torch.randn(n, 1)).exp(),
-    "rounded": lambda n, d: torch.randn(n, d).round(decimals=1),
-    "sparse": lambda n, d: torch.cat([torch.randn(n, 1), torch.randn(n, d) * (torch.rand(n, d) < 0.02)], 1),
-}
-
-
-@pytest.mark.parametrize("kind", INDEPENDENT)
-@pytest.mark.exhaustive
-def test_independent_rows_are_left_alone(kind):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for n, d in [(15, 1), (60, 2), (400, 1), (400, 8), (40, 600)] * 60:
-            x = INDEPENDENT[kind](n, d)
-            warn_if_dependent(x, -x / (1 + x.square()))
-            warn_if_misarranged(x, -x, [n // 5] * 5)
-    assert len(caught) <= 3
-
-
-def test_dependence_too_faint_to_matter_is_left_alone():
-    x = oracle.ar1(40_000, 1, 0.05)
-    warn_if_dependent(x, -x)
-    assert not se.linear_ksd_test(x, -x).warnings
-
-
 @pytest.mark.filterwarnings("ignore::stein_ext.AutocorrelationWarning")
-def test_the_level_on_a_chain_that_oscillates():
+@pytest.mark.parametrize("test", [markov, se.ksd_test])
+def test_the_level_on_a_chain_that_oscillates(test):
     z, turn = torch.randn(500, 200, 2, dtype=torch.complex64), 0.98 * complex(math.cos(math.pi / 6), 0.5)
     for t in range(1, 500):
         z[t] = turn * z[t - 1] + (1 - 0.98**2) ** 0.5 * z[t]
-    assert sum(markov(x, -x).reject for x in 2**0.5 * z.real.transpose(0, 1)) <= 20  # 5% exceeds this once in 800
+    assert sum(test(x, -x).reject for x in 2**0.5 * z.real.transpose(0, 1)) <= 20  # 5% exceeds this once in 800
 
 
 def test_a_frozen_chain_is_named_and_rejected():

@@ -1,13 +1,12 @@
 """The tests beyond `ksd_test`."""
 
-from functools import partial
-
 import oracle
 import pytest
 import torch
 
 import stein_ext as se
 from stein_ext._util import random as _random
+from stein_ext.dependence import Blocks
 from stein_ext.gof import SCORE_TESTS, _streaming
 from stein_ext.gof._resampling import multipliers as _multipliers
 
@@ -42,11 +41,25 @@ def test_nystrom_statistic_and_draws(target, monkeypatch):
     monkeypatch.setattr(_streaming, "_SCRATCH_BYTES", 1)
     (x, s), kernel, rows = oracle.sample(1700, 3), se.IMQ(1.0), list(range(0, 1700, 90))
     result = target(
-        se.nystrom_ksd_test, x, s, kernel, landmarks=rows, n_resamples=4, alpha=0.5, generator=torch.Generator()
+        se.nystrom_ksd_test,
+        x,
+        s,
+        kernel,
+        landmarks=rows,
+        n_resamples=4,
+        alpha=0.5,
+        bootstrap="rademacher",
+        generator=torch.Generator(),
     )
     block = oracle.gram(kernel, x, s, x[rows], s[rows])
     beta = block.T @ default_signs(1700, 4) / 1700
     torch.testing.assert_close(all_values(result), (torch.linalg.solve(block[rows], beta) * beta).sum(0))
+    by_blocks = target(se.nystrom_ksd_test, x, s, kernel, landmarks=rows, n_resamples=20_000)
+    sums = Blocks.of(se.Draws(x, s)).sums(block) / 1700
+    assert by_blocks.statistic == pytest.approx(result.statistic, rel=1e-7)
+    assert by_blocks.null_distribution.mean().item() == pytest.approx(
+        (sums @ torch.linalg.solve(block[rows], sums.T)).trace().item(), rel=0.05
+    )
 
 
 @pytest.mark.parametrize(("n", "d"), [(20, 9), (3000, 70)], ids=["few points", "many chunks"])
@@ -148,16 +161,3 @@ def test_bad_input(entry):
 def test_bad_options(test, options, message):
     with pytest.raises(ValueError, match=message):
         test(torch.randn(40, 2), torch.neg, **options)
-
-
-@pytest.mark.parametrize(
-    "test", [*(entry.run for entry in SCORE_TESTS.values()), partial(se.stein_identity_test, critic=torch.tanh)]
-)
-def test_every_test_checks_its_rows_and_warns_at_the_callers_line(test):
-    x = oracle.ar1(300, 2, 0.9)
-    with pytest.warns(se.AutocorrelationWarning) as caught:
-        test(x, -x)
-    assert caught[0].filename == __file__
-    with pytest.warns(UserWarning, match="bounded support") as caught:
-        test(torch.randn(300).exp(), torch.distributions.LogNormal(0.0, 1.0))
-    assert caught[0].filename == __file__

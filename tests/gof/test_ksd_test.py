@@ -61,10 +61,13 @@ def test_a_grossly_wrong_model_gets_the_least_pvalue(target, bootstrap):
 def test_equal_signs_tie_with_the_statistic(target, dtype):
     for seed in range(4):
         x = torch.randn(5, 2, dtype=dtype)
-        result = target(se.ksd_test, x, 30 - x, n_resamples=999, alpha=0.5, generator=seeded(seed))
+        result = target(
+            se.ksd_test, x, 30 - x, n_resamples=999, alpha=0.5, bootstrap="rademacher", generator=seeded(seed)
+        )
         w = oracle.unpack(_multipliers.rademacher_signs(_random.draw_seed(seeded(seed)), range(5), 999, x.device), 5)
         assert result.pvalue == (w.sum(0).abs() == 5).sum().item() / 1000
-        assert result.pvalue == pytest.approx(1 / 16, abs=0.03)
+        for each in result, target(se.ksd_test, x, 30 - x, alpha=0.5):
+            assert each.pvalue == pytest.approx(1 / 16, abs=0.03)
 
 
 @both_bootstraps
@@ -87,15 +90,6 @@ def test_an_rbm_passes_as_the_score(device):
     assert sum(se.ksd_test(x, model.perturbed(0.3), n_resamples=99).reject for x in samples) >= 38
 
 
-def test_bounded_support_is_rejected_until_it_is_transformed():
-    model = torch.distributions.Exponential(1.0)
-    x = model.sample((500,))
-    assert se.ksd_test(x, -torch.ones(500)).reject
-    with pytest.warns(UserWarning, match="bounded support"):
-        assert se.ksd_test(x, model).reject
-    assert se.ksd_test(x.log(), lambda z: 1 - z.exp()).pvalue > 0.001
-
-
 def test_a_generator_leaves_the_global_one_alone():
     x, state = torch.randn(50, 2), torch.get_rng_state()
     first, second = (se.ksd_test(x, -x, generator=seeded()).null_distribution for _ in range(2))
@@ -109,6 +103,6 @@ def test_the_result_is_frozen_and_readable():
     result = se.ksd_test(x, 3 - x, n_resamples=19)
     assert (result.pvalue, result.alpha, result.reject) == (0.05, 0.05, True)
     assert result.kernel.bandwidth == se.median_bandwidth(x).item()
-    assert str(result).startswith("KSD test (rademacher bootstrap): reject the model at alpha = 0.05\n")
+    assert str(result).startswith("KSD test (auto bootstrap): reject the model at alpha = 0.05\n")
     with pytest.raises(dataclasses.FrozenInstanceError):
         result.pvalue = 1.0

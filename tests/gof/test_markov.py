@@ -136,27 +136,17 @@ def test_a_model_scores_several_chains():
 
 
 @pytest.mark.parametrize("stuck", [False, True])
-def test_chains_too_short_for_their_autocorrelation_warn(stuck):
+def test_chains_too_short_for_their_autocorrelation_are_inconclusive(stuck):
     x = oracle.ar1(300, 2, 0 if stuck else 0.99, (2,)) + stuck * torch.tensor([-3, 3])[:, None, None]
     with pytest.warns(se.AutocorrelationWarning, match="too short"):
-        se.ksd_test(x, -x, bootstrap="markov")
+        assert se.ksd_test(x, -x, bootstrap="markov").inconclusive
 
 
-@pytest.mark.parametrize(
-    "test",
-    [
-        se.ksd_test,
-        se.linear_ksd_test,
-        se.incomplete_ksd_test,
-        se.nystrom_ksd_test,
-        se.fssd_test,
-        se.aggregated_ksd_test,
-    ],
-)
-def test_the_independent_tests_warn_on_a_chain(test):
+@pytest.mark.parametrize("test", [se.ksd_test, se.nystrom_ksd_test, se.aggregated_ksd_test])
+def test_the_rademacher_bootstrap_warns_on_a_chain(test):
     x = oracle.ar1(300, 2, 0.7)
-    with pytest.warns(se.AutocorrelationWarning, match='bootstrap="markov"') as caught:
-        test(x, -x)
+    with pytest.warns(se.AutocorrelationWarning, match="leave it at auto") as caught:
+        test(x, -x, bootstrap="rademacher")
     assert caught[0].filename == __file__
 
 
@@ -184,5 +174,5 @@ def test_the_other_tests_on_chains(test):
     wrong = results(0.5, 20)
     assert sum(result.reject for result in wrong) >= 17
     assert wrong[0].autocorrelation_time > 4
-    with pytest.raises(ValueError, match="bootstrap must be one of 'rademacher', 'markov'"):
+    with pytest.raises(ValueError, match="bootstrap must be one of 'auto', 'rademacher', 'markov'"):
         test(torch.randn(9, 2), torch.neg, bootstrap="multinomial")

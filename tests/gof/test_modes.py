@@ -49,8 +49,7 @@ def test_chains_that_switch_slowly():
     model, centres = mixture([0.5, 0.5]), [[0, 0], [9, 0]]
     x = model.sample((100, 2, 60)).repeat_interleave(10, 2)
     assert sum(se.mode_weight_test(each, model, modes=centres, n_resamples=99).reject for each in x) <= 13
-    with pytest.warns(se.AutocorrelationWarning):
-        se.mode_weight_test(x[0, 0], model, modes=centres)
+    assert se.mode_weight_test(x[0, 0], model, modes=centres).autocorrelation_time > 5
 
 
 def test_a_numpy_density_with_cusps():
@@ -59,15 +58,40 @@ def test_a_numpy_density_with_cusps():
     assert result.model_shares.tolist() == pytest.approx([0.75, 0.25], abs=0.01)
 
 
-def test_check_sees_the_modes_only_with_the_log_density():
+def test_check_sees_the_modes_wherever_it_has_the_log_density():
     model, x = mixture([0.5, 0.5]), torch.randn(4, 300, 2)
-    assert se.check(x, model, alpha=0.001).passed
+    assert se.check(x, model, modes=False, alpha=0.001).passed
+    assert se.check(x, model).findings[0].kind == "mode"
     report = se.check(x, log_prob=model.log_prob)
     assert (report.verdict, report.findings[0].kind) == ("fail", "mode")
     assert "has 0.0% of the draws, but 50.0%" in str(report)
     assert len(json.loads(json.dumps(report.to_dict()))["modes"]) == 2
     assert se.check(model.sample((4, 300)), log_prob=model, alpha=0.001).passed
     assert "no second mode" in str(se.check(x, -x, log_prob=lambda x: -x.square() / 2, alpha=0.001))
+
+
+def test_a_narrow_component_is_found_from_its_mean():
+    means, sizes = torch.stack([torch.zeros(10), 6 * torch.randn(10)]), torch.tensor([[1.0], [0.05]])
+    parts = torch.distributions.Independent(torch.distributions.Normal(means, sizes), 1)
+    model = torch.distributions.MixtureSameFamily(torch.distributions.Categorical(torch.ones(2)), parts)
+    assert se.check(torch.randn(1000, 10), model).findings[0].kind == "mode"
+
+
+def test_the_modes_of_a_bounded_mixture_are_in_its_own_units():
+    parts = torch.distributions.LogNormal(torch.tensor([0.0, 4.0]), 0.2)
+    model = torch.distributions.MixtureSameFamily(torch.distributions.Categorical(torch.ones(2)), parts)
+    report = se.check(parts.sample((500,))[:, 0], model)
+    assert sorted(mode.location[0] for mode in report.modes) == pytest.approx([1, 54.6], rel=0.02)
+    assert report.verdict == "fail"
+    assert se.check(model.sample((500,)), model, alpha=0.001).passed
+
+
+def test_a_log_density_that_fails_away_from_the_draws_does_not_stop_the_check():
+    x = torch.randn(300, 1)
+    score = se.score_from_log_prob(lambda at: torch.distributions.Uniform(-9, 9).log_prob(at) - at**2 / 2)
+    report = se.check(x, score, alpha=0.001)
+    assert (report.verdict, report.modes) == ("pass", None)
+    assert "no search for other modes" in report.notes[0]
 
 
 def banana(x):

@@ -90,7 +90,7 @@ def test_files_of_unequal_length(capsys):
         return json.loads(out)
 
     assert run("ksd")["ksd"] == pytest.approx(se.ksd(x, -x).item())
-    assert run("test")["bootstrap"] == "markov"
+    assert run("test")["chains"] == 2
     kept = np.r_[50:200, 250:500]
     assert run("thin -m 9 --burn-in 50")["indices"] == kept[se.thin(x[kept], -x[kept], 9)].tolist()
 

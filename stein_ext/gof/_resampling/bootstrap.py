@@ -69,7 +69,7 @@ class Bootstrap:
     ) -> "ByBlocks | ByRows":
         """`has_copies` is given for a discrete model."""
         n = len(draws.rows)
-        size = self.resamples * ({"auto": 0, "multinomial": n}.get(self.name, n // 8) + 64)
+        size = self.resamples * ({"auto": 32, "multinomial": n}.get(self.name, n // 8) + 64)
         check_fits(size, draws.rows.device, f"n_resamples={self.resamples:,} with {n:,} points")
         if self.name == "auto":
             return ByBlocks(self, Blocks.of(draws, has_copies=has_copies), n, generator)

@@ -25,12 +25,12 @@ def signed_forms(lower: Tensor, blocks: Blocks, seed: int, draws: int) -> Tensor
     # In whole numbers the sums are exact, so they depend on no order, and equal signs tie with the statistic.
     unit = max(apart.abs().max().item(), 1e-290) * count * count / 2**52
     whole, source = (apart / unit).round_(), np.random.default_rng(seed)
-    forms = [whole.sum()[None]]
-    for part in cut(draws, _DRAWS_AT_ONCE):
+    forms = whole.sum().repeat(1 + draws)
+    for part in cut(1 + draws, _DRAWS_AT_ONCE, 1):
         bits = np.unpackbits(source.integers(256, size=(len(part), -(-count // 8)), dtype=np.uint8), 1, count)
         signs = torch.from_numpy(1 - 2 * bits.view(np.int8)).double()
-        forms.append((signs @ whole).mul_(signs).sum(1).mul_(blocks.inflation))
-    return torch.cat(forms).mul_(unit).add_((matrix.tril() - apart).numpy().sum()).to(lower.device)
+        forms[part.start : part.stop] = (signs @ whole).mul_(signs).sum(1).mul_(blocks.inflation)
+    return forms.mul_(unit).add_((matrix.tril() - apart).numpy().sum()).to(lower.device)
 
 
 def standardised_mean(values: Tensor, blocks: Blocks, part: slice | Tensor = slice(None)) -> float:
