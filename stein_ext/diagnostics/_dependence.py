@@ -32,6 +32,9 @@ def _within_chains(equations: Equations, run: Draws, stretch: int) -> Tensor:
 def memory_of(equations: Equations, run: Draws, stretch: int) -> Tensor:
     """(kinds, d), in rows: the larger of a series' own and that of its kind."""
     blocks, floor = _within_chains(equations, run, stretch), 1e-20 * equations.sums.square().mean(0)
+    if len(run.lengths) == 1 and len(blocks) > 4:  # each half has borrowed estimates, and so an offset of its own
+        for half in blocks.tensor_split(2):
+            half -= half.mean(0)
     sizes = (blocks.square().mean(0) + floor).sqrt().clamp(min=1e-300)
     found = Memory.of_sums(
         (blocks / sizes).permute(1, 2, 0).contiguous().numpy(), stretch, (floor / sizes / sizes).numpy()

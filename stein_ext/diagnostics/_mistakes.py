@@ -14,11 +14,10 @@ from stein_ext.diagnostics._evidence import Evidence
 from stein_ext.diagnostics._findings import Stay
 from stein_ext.draws import Draws
 
-_LEAST_ESS, _LEAST_ESS_PER_CHAIN = 20, 7
+_LEAST_ESS, _LEAST_ESS_PER_CHAIN = 25, 7
 _MOST_RHAT, _SUSPECT_RHAT = 1.2, 1.05
 _FIRST_DRAWS, _MANY_CHAINS = 3, 64
 _LAYOUT = "The parameters come last, so one parameter's (chains, draws) must be passed as x[..., None]."
-_DEEPEST = 150  # a normal coordinate at 12 standard deviations
 
 
 def listed(names: Sequence[str]) -> str:
@@ -89,29 +88,6 @@ def constrained_values(run: Draws, standard: Standard, suspects: Sequence[int]) 
     return [
         f"the values of {listed(names)} look constrained, being all positive. Pass unconstrained draws, such as their "
         "logarithms, with the scores on that same scale and the Jacobian included."
-    ]
-
-
-def wild_rows(standard: Standard) -> Tensor:
-    """Marks the draws where the model has next to no mass. They swamp the equations' variance, and blind the check.
-
-    -sᵀ(x - centre) has the mean d. A right sample makes it huge only at a tight mode, and then on both sides of zero.
-    """
-    depths, d = -(standard.scores * standard.z).sum(1), standard.z.shape[1]
-    bar = max(_DEEPEST + 4 * d, -10 * depths.min().item(), 10 * float(np.quantile(depths.numpy(), 0.7)))
-    return depths > bar
-
-
-def wild_draws(run: Draws, is_wild: Tensor) -> list[str]:
-    rows = is_wild.nonzero()[:, 0].numpy()
-    if not len(rows):
-        return []
-    chain = int(np.searchsorted(run._ends, rows[0], "right"))
-    first = rows[0] - run._ends[chain] + run.lengths[chain]
-    cause = "warm-up seems to be left in: " if first == 0 else ""
-    return [
-        f"{cause}the model has almost no mass at {len(rows):,} of the draws, from draw {first:,} of chain {chain} on. "
-        "Drop any warm-up and initial points, and pass the chains separately."
     ]
 
 

@@ -18,11 +18,11 @@ _MOST_COLUMNS = 300  # the search holds a matrix for each of its starts
 
 
 def _has_one_mode(model: Any) -> bool:
-    """Each of torch's own families has, once it is unconstrained or wrapped round its circle."""
-    while type(model) is torch.distributions.Independent:
+    """Each of torch's and NumPyro's own families has, once it is unconstrained or wrapped round its circle."""
+    while type(model).__name__ in ("Independent", "ExpandedDistribution"):
         model = model.base_dist
-    may_have_more = torch.distributions.MixtureSameFamily, torch.distributions.TransformedDistribution
-    return type(model).__module__.startswith("torch.distributions.") and type(model) not in may_have_more
+    is_theirs = type(model).__module__.startswith(("torch.distributions.", "numpyro.distributions."))
+    return is_theirs and not type(model).__name__.startswith(("Mixture", "Transformed", "Folded", "Sine"))
 
 
 def with_modes(

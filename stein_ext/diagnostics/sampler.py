@@ -21,6 +21,7 @@ from stein_ext.diagnostics.report import Report
 from stein_ext.draws import Draws
 from stein_ext.gof._preamble import check_importance_weights, check_size
 from stein_ext.gof._verdict import RETEST_SHARE, standing_doubt
+from stein_ext.gof._wild import wild_draws, wild_rows
 from stein_ext.gof.modes import known_log_prob
 from stein_ext.intake import checked
 from stein_ext.intake.bounded import said_of
@@ -131,7 +132,7 @@ def _report(given: Draws, weigh: Callable[[Draws], Evidence], alpha: float) -> R
     too_short, unlike = _mistakes.unjudgeable(run, evidence, rhat, ess)
     swapped, is_void = _mistakes.swapped_axes(given, standard if is_in_order else Standard.of(given, "auto"))
     warm_up = _mistakes.warm_up(run, standard) if is_in_order else []
-    wild = _mistakes.wild_draws(run, is_wild := _mistakes.wild_rows(standard))
+    wild = wild_draws(run, is_wild := wild_rows(run))
     verdict: Verdict = "pass"
     if rejects and not (too_short or is_void):
         verdict = "fail"

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -52,6 +54,8 @@ def edges_of(draws: Draws) -> Doubt | None:
             reason,
             lambda each: _with_rows(each, *mapped(constraints.simplex, each.rows.double(), each.scores.double())),
         )
+    if d > 1 and (x[:20].diff() > 0).all() and (x.diff() > 0).all() and (doubt := edges_of(_as_gaps(draws))):
+        return doubt._replace(remedy=doubt.remedy and partial(_in_gaps, doubt.remedy))
     level = min(0.5, max(_SURE, _UNSURE / n)) / (2 * d)
     # Copies of a row are a crowd too, so a suspicion is checked without them. The scores can only clear it.
     if _chances(x, None).min() > level or (chances := _chances(*_distinct(draws))).min() > level:
@@ -75,6 +79,18 @@ def edges_of(draws: Draws) -> Doubt | None:
         return _with_rows(inner, *_stretched(inner.rows.double(), inner.scores.double(), low, high))
 
     return Doubt(reason, remedy, bool(chances.min() < _SURE / (2 * d)))
+
+
+def _as_gaps(draws: Draws) -> Draws:
+    """Ordered columns, as the differences between them and the last one's negative."""
+    x, scores, names = draws.rows, draws.scores.cumsum(1).neg_(), draws._labels
+    gaps = torch.cat([x.diff(), -x[:, -1:]], 1)
+    names = (*(f"{b} - {a}" for a, b in pairwise(names)), f"-{names[-1]}")
+    return draws._with(rows=gaps, _scores=scores, names=names, model=None)
+
+
+def _in_gaps(remedy: Callable[[Draws], Draws], draws: Draws) -> Draws:
+    return remedy(_as_gaps(draws))
 
 
 def _stretched(x: Tensor, scores: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:

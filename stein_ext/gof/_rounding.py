@@ -44,6 +44,8 @@ def _step(values: np.ndarray, gaps: np.ndarray, from_stan: bool) -> float:
         is_printed = from_stan and size > 0 and float(f"{size:.{_STAN_DIGITS}g}") == size
         return 10.0 ** (math.floor(math.log10(size)) + 1 - _STAN_DIGITS) if is_printed else last_bit
     least = gaps[gaps > 0].min()
+    if least <= last_bit:
+        return last_bit
     for base in 10.0, 2.0:
         step = base ** round(math.log(least, base))
         places = values.astype(float) / step

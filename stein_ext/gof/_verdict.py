@@ -12,6 +12,7 @@ from stein_ext._util.warn import recorded
 from stein_ext.draws import Draws
 from stein_ext.gof._edges import Doubt, edges_of
 from stein_ext.gof._rounding import rounding_of
+from stein_ext.gof._wild import wild_draws, wild_rows
 from stein_ext.gof.results import SteinTestResult
 from stein_ext.intake.bounded import said_of
 
@@ -54,6 +55,8 @@ def judged(test: Callable[..., _Result], *samples: Draws, generator: torch.Gener
     doubt = standing_doubt(draws, result.reject, pvalue_after, result.alpha, None if null is None else len(null))
     if doubt and len(samples) > 1 and not doubt.is_sure:  # the remedy changes which of two wrong models is nearer
         doubt = None
+    if not (doubt or result.reject or result.inconclusive) and len(samples) == 1:
+        doubt = next((Doubt(reason, None) for reason in wild_draws(draws, wild_rows(draws))), None)
     return with_support(result if doubt is None else result._doubted(doubt.reason), draws)
 
 

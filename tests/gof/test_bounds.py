@@ -106,6 +106,7 @@ DOUBTFUL = {
     "x[1] stops at a sharp edge, at -0.99": cut_off,
     "at -3.1": angles,
     "adds up to 1": on_a_simplex,
+    "x[1] - x[0] stops": lambda: (x := torch.randn(500, 2).sort().values, -x),
     "sig_figs": rounded,
 }
 

@@ -192,6 +192,12 @@ def test_check_passes_many_short_chains_unless_they_have_not_arrived():
     assert se.check(normal(x + 0.8 * 0.9 ** torch.arange(10.0)[:, None])).verdict == "fail"
 
 
+def test_a_warm_up_that_blinds_the_test_is_no_pass():
+    result = se.ksd_test(normal(oracle.ar1(1000, 3, 0.5) + 30 * 0.5 ** torch.arange(1000.0)[:, None]), alpha=0.002)
+    assert result.inconclusive
+    assert "warm-up" in result.warnings[0]
+
+
 def test_a_frozen_chain_is_rejected():
     x = oracle.ar1(500, 2, 0.5, (4,))
     x[2] = torch.tensor([0.8, -0.5])
