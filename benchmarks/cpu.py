@@ -14,6 +14,7 @@ from functools import cache, partial
 from pathlib import Path
 
 import plain_torch
+import runs
 import torch
 from timing import KERNELS, best_times, sample
 
@@ -63,14 +64,26 @@ def gram() -> Iterator[Row]:
     yield "imq n=1000 d=10 with the median", ours, plain / ours, "times plain torch"
 
 
+BOOTSTRAPS = "auto", "rademacher", "multinomial"
+
+
 def bootstrap(n: int = 10_240, d: int = 50) -> Iterator[Row]:
     x, s, h = sample(n, d)
     test = partial(se.ksd_test, x, s, se.RBF(h), backend="native", progress=False)
     *ours, plain = best_times(
-        test, partial(test, bootstrap="multinomial"), partial(plain_torch.bootstrap, x, s, h, "rbf", 1000)
+        *(partial(test, bootstrap=name) for name in BOOTSTRAPS), partial(plain_torch.bootstrap, x, s, h, "rbf", 1000)
     )
-    for name, seconds in zip(("rademacher", "multinomial"), ours, strict=True):
+    for name, seconds in zip(BOOTSTRAPS, ours, strict=True):
         yield f"ksd_test n={n} d={d} {name}", seconds, plain / seconds, "times plain torch"
+
+
+def price() -> Iterator[Row]:
+    """Of a test at its defaults, on independent rows and on an AR(0.9) chain."""
+    for n, d, rho in (10_000, 10, 0), (10_000, 50, 0), (40_000, 2, 0), (40_000, 10, 0), (40_000, 2, 0.9), (40_000, 10, 0.9):
+        x = torch.from_numpy(runs.autoregression([rho], (1, 1, n, d))[0, 0].copy()).float()
+        calls = (partial(call, x, 0.2 - x, progress=False) for call in (se.ksd_test, se.ksd))
+        test, ksd = best_times(*calls, repeats=200_000 // n)
+        yield f"ksd_test n={n} d={d} rho={rho}", test, test / ksd, "times ksd"
 
 
 def rbm(n: int = 500_000, d: int = 50, hidden: int = 40) -> Iterator[Row]:
@@ -167,7 +180,7 @@ se.ksd_test(x, s, backend="native", progress=False); print(time.perf_counter() -
 
 
 if __name__ == "__main__":
-    groups = {group.__name__: group for group in (gram, bootstrap, rbm, gradient, batch, composites, cliffs, memory)}
+    groups = {group.__name__: group for group in (gram, bootstrap, price, rbm, gradient, batch, composites, cliffs, memory)}
     report = se.info()
     print(f"{report.instruction_set}, {report.threads} threads, {fma_peak() / 1e9:.0f} GFLOP/s, torch {report.torch}")
     for group in sys.argv[1:] or groups:
