@@ -29,7 +29,7 @@ class Blocks:
     ends: list[int]
     has_memory: bool  # so neighbouring blocks are not independent
     inflation: float  # the variance of a whole sum, over that which independent blocks would give
-    most_inflation: float  # the same for the slowest series, and not for a mix of all
+    most_inflation: float  # the same for the slowest series, and not for a typical one
     time: float  # the longest autocorrelation time, in distinct rows
     worth: float  # in independent draws
     notes: tuple[str, ...]
@@ -61,7 +61,7 @@ class Blocks:
                 notes.append(f"neighbouring rows move together, with an autocorrelation time of about {time:.3g}")
         if given.weights is not None:
             notes.append(f"the weights leave {rows:,.0f} effective rows")
-        typical = float(np.maximum(memory.own.mean(1), memory.pooled).mean())
+        typical = float(np.maximum(memory.own.mean(1), memory.pooled).max())
         inflation, most = (1.0 if are_chains else 1 + each * len(ends) / n for each in (typical, memory.longest))
         least = max(LEAST_WORTH, _LEAST_WORTH_PER_CHAIN * len(lengths) * (len(lengths) <= MOST_CENTRED_CHAINS))
         doubts = []
