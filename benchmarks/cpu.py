@@ -79,7 +79,14 @@ def bootstrap(n: int = 10_240, d: int = 50) -> Iterator[Row]:
 
 def price() -> Iterator[Row]:
     """Of a test at its defaults, on independent rows and on an AR(0.9) chain."""
-    for n, d, rho in (10_000, 10, 0), (10_000, 50, 0), (40_000, 2, 0), (40_000, 10, 0), (40_000, 2, 0.9), (40_000, 10, 0.9):
+    for n, d, rho in (
+        (10_000, 10, 0),
+        (10_000, 50, 0),
+        (40_000, 2, 0),
+        (40_000, 10, 0),
+        (40_000, 2, 0.9),
+        (40_000, 10, 0.9),
+    ):
         x = torch.from_numpy(runs.autoregression([rho], (1, 1, n, d))[0, 0].copy()).float()
         calls = (partial(call, x, 0.2 - x, progress=False) for call in (se.ksd_test, se.ksd))
         test, ksd = best_times(*calls, repeats=200_000 // n)
@@ -180,7 +187,9 @@ se.ksd_test(x, s, backend="native", progress=False); print(time.perf_counter() -
 
 
 if __name__ == "__main__":
-    groups = {group.__name__: group for group in (gram, bootstrap, price, rbm, gradient, batch, composites, cliffs, memory)}
+    groups = {
+        group.__name__: group for group in (gram, bootstrap, price, rbm, gradient, batch, composites, cliffs, memory)
+    }
     report = se.info()
     print(f"{report.instruction_set}, {report.threads} threads, {fma_peak() / 1e9:.0f} GFLOP/s, torch {report.torch}")
     for group in sys.argv[1:] or groups:

@@ -51,7 +51,7 @@ from stein_ext.kernels.default import ScalingWarning
 from stein_ext.learned import AffineCritic, MLPCritic, lsd, stein_operator
 from stein_ext.learned.training import TrainingCurves
 from stein_ext.models import BernoulliRBM, GaussBernRBM, Ising, score_from_log_prob
-from stein_ext.particles import ksd_descent, svgd
+from stein_ext.particles import NotArrivedError, ksd_descent, svgd
 from stein_ext.readers import read_array, read_draws, read_stan, read_text
 from stein_ext.readers.samplers import from_arviz, from_cmdstanpy, from_emcee, from_numpyro, from_pymc, from_pyro
 from stein_ext.selection import Compression, compress, stein_weights, thin
@@ -82,6 +82,7 @@ __all__ = [
     "MLPCritic",
     "Matern52",
     "ModeWeightResult",
+    "NotArrivedError",
     "Radial",
     "RelativeResult",
     "Report",

@@ -8,6 +8,7 @@ from cases import DATA, recorded
 
 import stein_ext as se
 from stein_ext.estimation import _regression, control_variates
+from stein_ext.estimation._fits import Rows
 
 
 def assert_near(got, expected):
@@ -43,7 +44,9 @@ def test_kernels_agree_with_zvcv(target, case):
 def test_held_out_values_are_those_of_fits_without_the_fold(method):
     x, s = oracle.sample(50, 2)
     f, kernel = x.sin(), se.IMQ(2.0)
-    sample = control_variates._Sample(se.Draws(x, s), f, "auto", se._util.progress.Progress("", False))
+    sample = control_variates._Sample(
+        draws := se.Draws(x, s), Rows.of(draws, None), None, f, "auto", se._util.progress.Progress("", False)
+    )
     held_out = sample.named(method, 1, None if method == "polynomial" else kernel, None).held_out
     design, u = torch.cat([torch.ones(50, 1), s], 1), oracle.gram(kernel, x, s)
     metric = u[10:, 10:].inverse() if method == "kernel" else torch.eye(40).double()
@@ -72,6 +75,49 @@ def test_no_worse_than_the_plain_mean_with_d_near_n(d):
     means = torch.stack([se.expectation(x[:, :8].cos() + x[:, :8], x, -x).mean for x in samples])
     plain = (samples[..., :8].cos() + samples[..., :8]).mean(1)
     assert (means - np.exp(-0.5)).square().mean() < 1.1 * (plain - np.exp(-0.5)).square().mean()
+
+
+def assert_near_the_truth(result, truth, most_error):
+    assert abs(result.mean - truth) < 3 * result.standard_error < 3 * most_error
+
+
+def test_bounds_that_are_stated_or_only_seen():
+    x = torch.empty(500).exponential_()
+    assert_near_the_truth(se.expectation(lambda x: x, x, torch.distributions.Exponential(1.0)), 1, 1e-3)
+    assert_near_the_truth(se.expectation(x, x, -torch.ones(500)), 1, 0.02)
+    assert_near_the_truth(se.expectation(x := torch.randn(100).abs(), x, -x), (2 / np.pi) ** 0.5, 0.04)
+
+
+def test_weights_and_a_biased_sampler():
+    x = 0.5 + 1.4 * (z := torch.randn(600, 2).double())
+    weighted = se.expectation(x[:, 0].cos(), x, -x, weights=(w := ((z * z - x * x).sum(1) / 2).exp()))
+    assert weighted.plain_mean.item() == pytest.approx((w @ x[:, 0].cos() / w.sum()).item())
+    for result in weighted, se.expectation(x[:, 0].cos(), x, -x):
+        assert_near_the_truth(result, np.exp(-0.5), 0.005)
+
+
+@pytest.mark.parametrize("n", [150, pytest.param(2500, marks=pytest.mark.exhaustive)])
+def test_separate_modes_keep_their_shares_and_those_their_noise(n):
+    for _ in range(20 if n < 1000 else 2):
+        z, is_light = torch.randn(n).double(), torch.rand(n) < 0.2
+        result = se.expectation(x := z + 12 * is_light, x, -z)
+        assert result.mean.item() == pytest.approx(12 * is_light.double().mean().item(), abs=0.02)
+        assert result.standard_error > 0.8 * result.plain_standard_error
+
+
+@pytest.mark.exhaustive
+def test_the_intervals_allow_for_the_tails_beyond_the_sample():
+    truth, covered = torch.tensor([np.exp(-0.5), np.exp(0.5), 3]), 0
+    for x in torch.randn(80, 200).double():
+        result = se.expectation(torch.stack([x.cos(), x.exp(), x**4], 1), x, -x)
+        covered += (result.mean - truth).abs() <= 1.96 * result.standard_error
+    assert covered.min() >= 68  # a coverage of 95% falls below this once in 6,000 runs
+
+
+def test_many_columns_get_their_squares_alone():
+    x = torch.randn(1000, 40).double()
+    result = se.expectation(x[:, :3].square(), x, -x)
+    assert (result.standard_error < result.plain_standard_error / 10).all()
 
 
 def test_a_real_posterior():

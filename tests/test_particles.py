@@ -25,6 +25,64 @@ def test_particles_reach_the_model(device, method):
     assert torch.equal(method(start, model, steps=0), start)
 
 
+def assert_standard(z, tolerance=0.15):
+    assert z.mean(0).abs().max() < 0.2
+    assert (z.std(0) - 1).abs().max() < tolerance
+
+
+@pytest.mark.parametrize(
+    ("mean", "sd"), [([200.0], [1.0]), ([1e4, 0, 5], [10, 1e4, 1e-3]), ([0, 0, 0, 9, -9e2], [1e-6, 30, 100, 1, 1])]
+)
+def test_any_scale_and_distance(device, mean, sd):
+    mean, sd = torch.tensor(mean, device=device), torch.tensor(sd, device=device)
+    x = se.svgd(torch.randn(60, len(sd), device=device), lambda x: (mean - x) / sd**2, steps=400)
+    assert_standard((x - mean) / sd)
+
+
+@pytest.mark.parametrize("correlation", [0, 0.9])
+def test_few_particles_in_many_dimensions(correlation):
+    precision = (correlation + (1 - correlation) * torch.eye(120)).inverse()
+    state, x = torch.get_rng_state(), se.svgd(torch.zeros(30, 120), lambda x: (5 - x) @ precision, steps=600)
+    assert_standard(x - 5)
+    assert ((x - 5) @ precision * (x - 5)).mean().item() == pytest.approx(1, abs=0.3)  # across the ridge too
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_named_whitened_kernel_on_a_regression():
+    design = torch.randn(80, 1) + torch.randn(80, 4) * 0.1
+    root = torch.linalg.cholesky((design := design * torch.logspace(-1, 2, 4)).T @ design)
+    assert_standard(
+        (se.svgd(torch.randn(100, 4), lambda x: (1 - x) @ root @ root.T, se.Whitened(), steps=600) - 1) @ root
+    )
+
+
+def test_equal_particles_part_and_two_modes_stay():
+    assert_standard(se.svgd(torch.ones(40, 2), torch.neg, steps=200))
+    assert_standard(se.svgd(torch.randn(40, 2) * torch.tensor([1, 0]), torch.neg, steps=200))
+    x = se.svgd(torch.randn(80, 1), lambda x: 4 * torch.tanh(4 * x) - x, steps=300)
+    assert 25 < (x > 0).sum() < 55
+    assert_standard(x.abs() - 4, 0.25)
+
+
+@pytest.mark.parametrize("method", [se.svgd, se.ksd_descent])
+@pytest.mark.parametrize("start", [torch.rand, torch.randn])
+def test_a_bounded_model(method, start):
+    x = method(start(80, 2), torch.distributions.Exponential(torch.tensor([1.0, 4.0])), steps=300)
+    assert x.min() > 0
+    assert x.mean(0).tolist() == pytest.approx([1, 0.25], rel=0.1)
+
+
+def test_a_simplex_and_an_optimiser_on_a_bounded_model():
+    x = se.svgd(torch.randn(60, 3), torch.distributions.Dirichlet(torch.tensor([1.0, 2, 5])), steps=300, step_size=0.1)
+    assert x.mean(0).tolist() == pytest.approx([1 / 8, 2 / 8, 5 / 8], abs=0.02)
+
+
+def test_a_model_that_cannot_be_reached_raises():
+    with pytest.raises(se.NotArrivedError, match="still pull") as caught:
+        se.svgd(torch.randn(20, 2).double(), lambda x: torch.tensor([0, 1]) - x * torch.tensor([1, 0]), steps=100)
+    assert caught.value.particles.shape == (20, 2)
+
+
 def test_bad_input():
     x = torch.randn(20, 2)
     with pytest.raises(TypeError, match="not an array"):
@@ -91,7 +149,7 @@ def test_a_callback_gets_copies_and_can_stop_the_run():
 )
 def test_it_warns_if_it_stops_while_travelling(spread, score, sign):
     with pytest.warns(UserWarning, match=f"200 steps while still travelling.*{sign}"):
-        se.svgd(spread * torch.randn(30, 2), score, steps=200)
+        se.svgd(spread * torch.randn(30, 2), score, steps=200, step_size=0.1)
 
 
 @pytest.mark.parametrize("d", [1, 100])

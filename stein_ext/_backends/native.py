@@ -112,7 +112,9 @@ class Native(Launcher):
         job = Job(consumer, problem.rows, problem.columns, sums, operand, pull=pull, with_features=by_products)
         self._run(problem, job, progress)
 
-    def thin(self, summands: Sequence[Summand], m: int, progress: Progress) -> tuple[Tensor, Tensor]:
+    def thin(
+        self, summands: Sequence[Summand], m: int, progress: Progress, features: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         context = self._streams.context()
         batch, n, d = summands[0].problem.rows.x.shape
         indices = torch.zeros(batch, m, dtype=torch.int64, device=self._device)
@@ -121,12 +123,17 @@ class Native(Launcher):
         progress.total += m - 1
         with self._streams.on_device():
             prepared = [self._prepare_thinning(summand, objective[:, :n], context) for summand in summands]
+            if features is not None:
+                objective[0, :n] += torch.linalg.vector_norm(features, dim=0, dtype=torch.float64).square_()
             indices[:, 0] = objective.argmin(1)
             step_work = batch * (n + _THINNING_STEP_ROWS) * _THINNING_WORK.at(d)
             step_work *= _GPU_THINNING_COST if self._on_gpu else 1
             # Summands take turns at each step, and the last one's pick stands.
-            at_once = max(1, int(self._launch_work(context.threads) / step_work)) if len(summands) == 1 else 1
+            is_alone = len(summands) == 1 and features is None
+            at_once = max(1, int(self._launch_work(context.threads) / step_work)) if is_alone else 1
             for steps in cut(m, at_once, 1):
+                if features is not None:
+                    objective[:, :n].add_(features[:, indices[0, steps.start - 1 : steps.start]].T @ features, alpha=2)
                 self._add_columns(prepared, indices, steps, objective, n, context)
                 if steps.stop < m:
                     self._streams.pause()

@@ -191,10 +191,17 @@ class Twin:
         x, score = sums.x.mul_(scale).div_(length), sums.score.mul_(scale).mul_(length)
         return RowGradients(x, score, sums.value.mul_(scale[:, 0]), sums.bandwidth.mul_(scale[:, 0]))
 
-    def thin(self, summands: Sequence[Summand], m: int, progress: Progress) -> tuple[Tensor, Tensor]:
-        """Greedy thinning's (batch, m) indices for the sum, and its objective before the last pick."""
+    def thin(
+        self, summands: Sequence[Summand], m: int, progress: Progress, features: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Greedy thinning's (batch, m) indices for the sum, and its objective before the last pick.
+
+        For a batch of one, the inner products of (p, n) `features` may be added to the sum.
+        """
         items = slices(summands[0].problem.batch, 1)
-        chosen = [self.columns([each.part(item) for each in summands]).greedy(m, progress) for item in items]
+        chosen = [
+            self.columns([each.part(item) for each in summands]).plus(features).greedy(m, progress) for item in items
+        ]
         return torch.stack([indices for indices, _ in chosen]), torch.stack([cost for _, cost in chosen])
 
     def columns(self, summands: Sequence[Summand]) -> Columns:

@@ -70,13 +70,13 @@ def _planned(terms: Terms, run: Run) -> tuple[Any, list[Summand]]:
     return Twin() if any(isinstance(engine, Twin) for engine in engines) else engines[0], summands
 
 
-def thin_sum(terms: Terms, m: int, run: Run) -> Tensor:
+def thin_sum(terms: Terms, m: int, run: Run, features: Tensor | None = None) -> Tensor:
     (engine, summands), x = _planned(terms, run), terms[0][0]
     if m < 1:
         raise ValueError(f"m must be at least 1, not {m}")
     check_fits(8 * len(x) * m, x.device, f"m={m:,}")
     with run.bar("thinning") as bar:
-        indices, objective = engine.thin(summands, m, bar)
+        indices, objective = engine.thin(summands, m, bar, features)
     if not is_finite(objective):
         raise ResultOverflowError("the Stein kernel overflows torch.float64: rescale the points and scores")
     return indices

@@ -212,11 +212,11 @@ class Pairs:
         return steps * self.x.std(0)
 
     @torch.no_grad()
-    def thin(self, m: int, factor: Tensor | None = None) -> Tensor:
-        """`factor` is (n,), in float64, and multiplies u by both its rows'."""
-        if self._is_plain and factor is None:
+    def thin(self, m: int, factor: Tensor | None = None, features: Tensor | None = None) -> Tensor:
+        """`factor` is (n,), in float64, and multiplies u by both its rows'. The products of `features` add to it."""
+        if self._is_plain and factor is None and features is None:
             return _ops.thin(*self._parts[0].rows.points(), m, self._parts[0].kernel, self._run)[0]
-        return _ops.thin_sum(self._terms(factor), m, self._run)[0]
+        return _ops.thin_sum(self._terms(factor), m, self._run, features)[0]
 
     @torch.no_grad()
     def columns(self) -> greedy.Columns:

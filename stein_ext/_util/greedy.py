@@ -16,6 +16,13 @@ class Columns(NamedTuple):
     column: Callable[[int], Tensor]
     first_copies: Tensor | None = None  # of each row, unless equal rows are sure to get equal bits
 
+    def plus(self, features: Tensor | None) -> "Columns":
+        """With the inner products of the rows' (p, n) features added."""
+        if features is None:
+            return self
+        diagonal = self.diagonal + features.double().square().sum(0)
+        return Columns(diagonal, lambda row: self.column(row) + features[:, row] @ features, self.first_copies)
+
     def least(self, objective: Tensor) -> int:
         """The first row with the least objective."""
         row = int(objective.numpy().argmin() if objective.is_cpu else objective.argmin())  # NumPy's is vectorised

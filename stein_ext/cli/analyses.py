@@ -15,6 +15,7 @@ from torch import Tensor
 
 import stein_ext as se
 from stein_ext._util.files import write_picture, write_whole
+from stein_ext._util.warn import recorded
 from stein_ext.build_info import why_not_native
 from stein_ext.cli.inputs import read_sample
 from stein_ext.gof import SCORE_TESTS
@@ -66,10 +67,7 @@ def test(draws: se.Draws, kernel: se.Kernel | None, options: argparse.Namespace)
 
 
 def thin(draws: se.Draws, kernel: se.Kernel | None, options: argparse.Namespace) -> Report:
-    kernel, m = (
-        kernel_for(kernel, draws.rows, draws.scores, options.backend),
-        options.points or min(100, len(draws.rows)),
-    )
+    m = options.points or min(100, len(draws.rows))
     settings, weights = {"m": m, "kernel": kernel, "backend": options.backend, "progress": options.progress}, None
     if options.weights or options.weights_out:
         if options.passes:
@@ -77,6 +75,8 @@ def thin(draws: se.Draws, kernel: se.Kernel | None, options: argparse.Namespace)
         chosen, weights = se.compress(draws, weights=options.weights or "simplex", **settings)
     else:
         chosen = se.thin(draws, passes=options.passes, **settings)
+    with recorded(silently=True):  # as the selection has found it
+        kernel = kernel_for(kernel, draws.rows, draws.scores, options.backend)
     if isinstance(kernel, se.Whitened) and not (options.whiten or options.json):  # stdout holds only the rows
         print(f"stein-ext: the sample is badly scaled, so the kernel is {kernel}", file=sys.stderr)
     indices = options.places[chosen.cpu()].tolist()

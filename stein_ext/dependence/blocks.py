@@ -62,7 +62,8 @@ class Blocks:
         if given.weights is not None:
             notes.append(f"the weights leave {rows:,.0f} effective rows")
         typical = float(np.maximum(memory.own.mean(1), memory.pooled).max())
-        inflation, most = (1.0 if are_chains else 1 + each * len(ends) / n for each in (typical, memory.longest))
+        missed = (0.0 if are_chains else min(1.0, each * len(ends) / n) for each in (typical, memory.longest))
+        inflation, most = (1 + share + share**2 for share in missed)
         least = max(LEAST_WORTH, _LEAST_WORTH_PER_CHAIN * len(lengths) * (len(lengths) <= MOST_CENTRED_CHAINS))
         doubts = []
         if worth < min(least, len(given.rows) / 2):

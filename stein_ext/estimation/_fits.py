@@ -8,11 +8,14 @@ import torch
 from torch import Tensor
 
 from stein_ext._util.copies import row_keys
+from stein_ext.draws import Draws
 from stein_ext.gof._resampling.autocorrelation import time_of_mean
+from stein_ext.regions import Modes
 
 FOLDS = 5
 _NORMAL_QUANTILE = 1.959964
 _TIMED_COLUMNS = 16
+_OUTERMOST = 6
 
 
 class Rows(NamedTuple):
@@ -23,32 +26,49 @@ class Rows(NamedTuple):
     distinct: Tensor
     lengths: list[int]
     time: float  # the largest autocorrelation time of some columns of x
+    weights: Tensor  # (n, 1), with a mean of 1
+    outermost: Tensor  # a few distinct rows
+    modes: Tensor  # (n, modes - 1): their indicators, less their shares
 
     @classmethod
-    def of(cls, x: Tensor, lengths: list[int]) -> "Rows":
+    def of(cls, draws: Draws, modes: Modes | None) -> "Rows":
+        x, lengths = draws.rows, list(draws.lengths)
         _, first, inverse = np.unique(row_keys(x.cpu().numpy()), return_index=True, return_inverse=True)
-        distinct, copies = np.sort(first), first[inverse]
-        folds = np.searchsorted(distinct, copies) * FOLDS // len(distinct)
+        arrays = first[inverse], np.searchsorted(np.sort(first), first[inverse]) * FOLDS // len(first), np.sort(first)
         columns = x[:, :: -(-x.shape[1] // _TIMED_COLUMNS)].T.cpu().double().numpy()
         time = max(time_of_mean(column, lengths) for column in columns)
-        return cls._make([*(torch.from_numpy(each).to(x.device) for each in (copies, folds, distinct)), lengths, time])
+        copies, folds, distinct = (torch.from_numpy(each).to(x.device) for each in arrays)
+        weights = x.new_ones(len(x), 1, dtype=torch.float64) if draws.weights is None else draws.weights[:, None]
+        weights, centred = weights / weights.mean(), (x if modes is None else modes.centred(x))[distinct].double()
+        centred -= centred.mean(0)
+        radii = (centred / centred.std(0)).nan_to_num_(0, 0, 0).abs_().amax(1)
+        outermost = distinct[radii.topk(min(_OUTERMOST, len(distinct) // 10)).indices]
+        indicators = weights[:, :0] if modes is None else modes.indicators()[:, 1:]
+        return cls(copies, folds, distinct, lengths, time, weights, outermost, indicators)
 
 
 class Fit(NamedTuple):
     name: str
     mean: Tensor  # (k,), from all the rows
-    held_out: Tensor  # (n, k): the values less their control variate, as fitted without each row's fold
+    held_out: Tensor  # (n, k): the values less their control variate and mode's level, as fitted without their fold
+    levels: Tensor  # (modes - 1, k). The scores cannot correct the modes' shares, so these keep their noise
+    reach: Tensor  # (k,): the change without the outermost rows, which stands for the tails beyond the sample
+    sway: Tensor  # (k,): the jackknife's error, over the folds. It shows a mean that rests on a few rows
 
-    def loss(self) -> Tensor:
-        return (self.held_out - self.mean).square().mean(0).nan_to_num_(torch.inf, torch.inf)
+    def loss(self, rows: Rows) -> Tensor:
+        return ((self.held_out - self.mean).square() * rows.weights).mean(0).nan_to_num_(torch.inf, torch.inf)
+
+    def where(self, is_kept: Tensor, other: "Fit") -> "Fit":
+        return Fit("", *(mine.where(is_kept, theirs) for mine, theirs in zip(self[1:], other[1:], strict=True)))
 
     def errors(self, rows: Rows) -> tuple[Tensor, Tensor]:
         """The held-out mean's standard error, with its distance from the whole fit: as measured, and made cautious."""
         from scipy.special import stdtrit  # slow to import
 
-        centre = self.held_out.mean(0)
+        left = self.held_out + rows.modes @ self.levels
+        centre = (left * rows.weights).mean(0)
         n, gaps = len(self.held_out), (centre - self.mean).tolist()
-        series = torch.zeros_like(self.held_out).index_add_(0, rows.first_copies, self.held_out - centre)
+        series = torch.zeros_like(self.held_out).index_add_(0, rows.first_copies, (left - centre) * rows.weights)
         errors = []
         for column, gap in zip(series.T.cpu().numpy(), gaps, strict=True):
             if not np.isfinite(column).all():
@@ -62,7 +82,12 @@ class Fit(NamedTuple):
             unseen = 2 * rows.time / n * np.abs(column).max() / np.sqrt(freedom)
             errors.append((math.hypot(seen, gap), math.hypot(widened, unseen, gap)))
         measured, cautious = centre.new_tensor(errors).T
-        return measured, cautious
+        return measured, cautious.maximum(self.sway)
+
+
+def sway_of(means: Tensor) -> Tensor:
+    """From the (folds, ...) means without each fold."""
+    return (means.var(0, correction=0) * (FOLDS - 1)).sqrt()
 
 
 def _freedom(series: np.ndarray, time: float) -> float:

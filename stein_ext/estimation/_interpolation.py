@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from stein_ext.estimation._fits import FOLDS, Fit, Rows
+from stein_ext.estimation._fits import FOLDS, Fit, Rows, sway_of
 
 _RIDGES = 0.0, 1e-10, 1e-8, 1e-6, 1e-4  # of each row's own u, so that a burn-in cannot set it
 _LEAST_PIVOT = 1e-11
@@ -39,10 +39,16 @@ def interpolations(
         )
         coefficients = solver @ f
         kernel_part, held_out = inverse @ f - pulled @ coefficients, torch.empty_like(f)
-        for fold in range(FOLDS):
+        outermost, changes = torch.searchsorted(rows.distinct, rows.outermost), []
+        for fold, own in enumerate([*((folds == fold).nonzero()[:, 0] for fold in range(FOLDS)), outermost]):
             # A fit without these rows is the whole fit with their values replaced by its own predictions.
-            own = (folds == fold).nonzero()[:, 0]
             block = inverse[own[:, None], own] - pulled[own] @ solver[:, own]
-            misses = torch.linalg.solve_ex(block, kernel_part[own]).result
-            held_out[own] = coefficients[0] - solver[0, own] @ misses + misses / scale[own]
-        yield Fit(name, coefficients[0], held_out[places] + (values - values[rows.first_copies]))
+            change = solver[0, own] @ (misses := torch.linalg.solve_ex(block, kernel_part[own]).result)
+            changes.append(change)
+            if fold < FOLDS:
+                held_out[own] = coefficients[0] - change + misses / scale[own]
+        held_out, levels = (
+            held_out[places] + (values - values[rows.first_copies]),
+            coefficients[1 : 1 + rows.modes.shape[1]],
+        )
+        yield Fit(name, coefficients[0], held_out, levels, changes[-1], sway_of(torch.stack(changes[:-1])))

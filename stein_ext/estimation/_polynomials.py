@@ -40,3 +40,10 @@ class Polynomials:
             values = torch.cat([values, q * factor]) if step < len(self._steps) else values
         operated[0] = 1
         return operated.T
+
+
+def squares(x: Tensor, scores: Tensor, axes: Tensor) -> Tensor:
+    """Those of the squares alone: along the rows of a matrix, or along the columns of x for a diagonal."""
+    if axes.ndim == 1:
+        return x * scores + 1
+    return (x @ axes.T) * (scores @ axes.T) + axes.square().sum(1)

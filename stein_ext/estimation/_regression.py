@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from stein_ext._util.progress import Progress
-from stein_ext.estimation._fits import FOLDS, Fit, Rows
+from stein_ext.estimation._fits import FOLDS, Fit, Rows, sway_of
 
 _BLOCK_VALUES = 2**22
 _MOST_QR_WORK = 2e10  # rows times columns², beyond which the normal equations are worth their lost digits
@@ -67,21 +67,30 @@ def regressions(
     bar: Progress,
     penalty: Tensor | None = None,
 ) -> Iterator[Fit]:
-    """`design` gives some rows' columns, the first being ones. `penalty` has further rows, whose values are zero."""
+    """`design` gives some rows' columns, from ones and the modes' on. `penalty` has more rows, whose values are 0."""
     (n, k), width = values.shape, max(model.columns for model in models)
     by_qr = n * (width + k) ** 2 <= _MOST_QR_WORK
     summaries = list(values.new_zeros(FOLDS, width + k, width + k))
+    is_outer, outer = torch.isin(rows.first_copies, rows.outermost), list(values.new_zeros(FOLDS, 0, width + k))
     for fold, block, columns in _blocks(design, width + k, rows, bar):
-        both = torch.cat([columns, values[block]], 1)
+        both = torch.cat([columns, values[block]], 1).mul_(rows.weights[block].sqrt())
+        outer[fold] = torch.cat([outer[fold], both[is_outer[block]]])
+        both[is_outer[block]] = 0
         summaries[fold] = _triangle(summaries[fold], both) if by_qr else summaries[fold].addmm_(both.T, both)
     roots = summaries if by_qr else list(map(_root, summaries))
-    roots += [] if penalty is None else [torch.nn.functional.pad(penalty, (0, k))]
-    *without, whole = (
-        _solve(_triangle(*roots[:fold], *roots[fold + 1 :]), models, width, 1e-11 if by_qr else 1e-6)
-        for fold in [*range(FOLDS), len(roots)]
+    fixed = [] if penalty is None else [torch.nn.functional.pad(penalty, (0, k))]
+    without, inner = (
+        [[*roots[:f], *roots[f + 1 :], *outer[:f], *outer[f + 1 :]] for f in range(FOLDS)],
+        _triangle(*roots),
+    )
+    *fits, trimmed, whole = (
+        _solve(_triangle(*parts, *fixed), models, width, 1e-11 if by_qr else 1e-6)
+        for parts in [*without, [inner], [inner, *outer]]
     )
     held_out = values.new_empty(n, len(models), k)
     for fold, block, columns in _blocks(design, width + k, rows, bar):
-        held_out[block] = values[block, None] - (columns[:, 1:] @ without[fold][1:].flatten(1)).view(len(block), -1, k)
+        held_out[block] = values[block, None] - (columns[:, 1:] @ fits[fold][1:].flatten(1)).view(len(block), -1, k)
+    levels, reaches = whole[1 : 1 + rows.modes.shape[1]], whole[0] - trimmed[0]
+    sways = sway_of(torch.stack([each[0] for each in fits]))
     for index, model in enumerate(models):
-        yield Fit(model.name, whole[0, index], held_out[:, index])
+        yield Fit(model.name, whole[0, index], held_out[:, index], levels[:, index], reaches[index], sways[index])

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ from torch.distributions import constraints
 from stein_ext._util.spacing import lower_median
 from stein_ext.dependence import Blocks
 from stein_ext.draws import Draws
-from stein_ext.intake.bounded import bounded_support
+from stein_ext.intake.bounded import has_no_map
 from stein_ext.models.rbm import GaussBernRBM
 from stein_ext.models.scores import is_distribution
 from stein_ext.models.supports import is_whole_space, support_of
@@ -42,43 +41,68 @@ def is_unbounded(draws: Draws) -> bool:
     return bool(draws._space) or type(draws.model) is GaussBernRBM or (support is not None and is_whole_space(support))
 
 
+class Edges(NamedTuple):
+    change: Callable[[Draws], Draws]  # of the columns, after which each edge lies along one
+    chances: np.ndarray  # (2, d): that each of those columns' lower and upper end is no edge
+    level: float
+
+    @classmethod
+    def of(cls, draws: Draws) -> "Edges | None":
+        x, (n, d) = draws.rows, draws.rows.shape
+        if draws._is_unbounded or is_unbounded(draws) or n < _FEWEST_ROWS:
+            return None
+        level = min(0.5, max(_SURE, _UNSURE / n)) / (2 * d)
+        if d > 1 and abs(x[0].sum() - 1) < 1e-4 and ((x.sum(1) - 1).abs() < 1e-4).all() and (x > 0).all():
+            return cls(_off_the_simplex, np.ones((2, d - 1)), level)
+        is_ordered = d > 1 and (x[:_FEWEST_ROWS].diff() > 0).all() and (x.diff() > 0).all()
+        for change in [_as_gaps] * bool(is_ordered) + [_unchanged]:
+            # Copies of a row are a crowd too, so a suspicion is checked without them. The scores can only clear it.
+            if _chances((changed := change(draws)).rows, None).min() <= level:
+                distinct = Blocks.of(changed).draws
+                if (chances := _chances(distinct.rows, distinct.scores)).min() <= level:
+                    return cls(change, chances, level)
+        return None
+
+    @property
+    def is_sure(self) -> bool:
+        return self.change is _off_the_simplex or bool(self.chances.min() < _SURE / self.chances.size)
+
+    def found(self, device: torch.device) -> Tensor:
+        return torch.from_numpy(self.chances <= max(self.level, _SUSPECT)).to(device)
+
+
 def edges_of(draws: Draws) -> Doubt | None:
-    x, (n, d) = draws.rows, draws.rows.shape
-    if draws._is_unbounded or is_unbounded(draws) or n < _FEWEST_ROWS:
-        return None
-    if (support := bounded_support(draws.model)) is not None and not constraints.is_dependent(support):
+    if has_no_map(draws.model):
         return Doubt(f"the support of {type(draws.model).__name__} has no map to the whole space: {_ADVICE}", None)
-    if d > 1 and abs(x[0].sum() - 1) < 1e-4 and ((x.sum(1) - 1).abs() < 1e-4).all() and (x > 0).all():
-        reason = f"the draws look constrained, since each adds up to 1: {_ADVICE}"
-        return Doubt(
-            reason,
-            lambda each: _with_rows(each, *mapped(constraints.simplex, each.rows.double(), each.scores.double())),
-        )
-    if d > 1 and (x[:20].diff() > 0).all() and (x.diff() > 0).all() and (doubt := edges_of(_as_gaps(draws))):
-        return doubt._replace(remedy=doubt.remedy and partial(_in_gaps, doubt.remedy))
-    level = min(0.5, max(_SURE, _UNSURE / n)) / (2 * d)
-    # Copies of a row are a crowd too, so a suspicion is checked without them. The scores can only clear it.
-    if _chances(x, None).min() > level or (chances := _chances(*_distinct(draws))).min() > level:
+    if (edges := Edges.of(draws)) is None:
         return None
-    is_edge, extremes = (
-        torch.from_numpy(chances <= max(level, _SUSPECT)).to(x.device),
-        torch.stack(x.aminmax(dim=0)).double(),
-    )
+    if edges.change is _off_the_simplex:
+        return Doubt(f"the draws look constrained, since each adds up to 1: {_ADVICE}", edges.change)
+    changed, is_edge, change = edges.change(draws), edges.found(draws.rows.device), edges.change
+    extremes, k = torch.stack(changed.rows.aminmax(dim=0)).double(), int(edges.chances.min(0).argmin())
     low, high = extremes.where(is_edge, extremes.new_tensor([[-math.inf], [math.inf]]))
-    k = int(chances.min(0).argmin())
     places = " and ".join(f"{end[k].item():.4g}" for end in (low, high) if end[k].isfinite())
     more = f", as {others:,} more do at theirs" if (others := int(is_edge.any(0).sum()) - 1) else ""
     reason = (
-        f"the draws look constrained: {draws._labels[k]} stops at a sharp edge, at {places}{more}. If the model "
+        f"the draws look constrained: {changed._labels[k]} stops at a sharp edge, at {places}{more}. If the model "
         f"goes on beyond that, the sample is wrong. If it is a bound, or where an angle wraps, {_ADVICE}"
     )
 
-    def remedy(each: Draws) -> Draws:
+    def remedy(given: Draws) -> Draws:
         # Given the outermost rows, the others are a right sample of the model between them.
+        each = change(given)
         inner = each._where(((each.rows > low) & (each.rows < high)).all(1))
-        return _with_rows(inner, *_stretched(inner.rows.double(), inner.scores.double(), low, high))
+        return _with_rows(inner, *stretched(inner.rows.double(), inner.scores.double(), low, high))
 
-    return Doubt(reason, remedy, bool(chances.min() < _SURE / (2 * d)))
+    return Doubt(reason, remedy, edges.is_sure)
+
+
+def _unchanged(draws: Draws) -> Draws:
+    return draws
+
+
+def _off_the_simplex(draws: Draws) -> Draws:
+    return _with_rows(draws, *mapped(constraints.simplex, draws.rows.double(), draws.scores.double()))
 
 
 def _as_gaps(draws: Draws) -> Draws:
@@ -89,11 +113,7 @@ def _as_gaps(draws: Draws) -> Draws:
     return draws._with(rows=gaps, _scores=scores, names=names, model=None)
 
 
-def _in_gaps(remedy: Callable[[Draws], Draws], draws: Draws) -> Draws:
-    return remedy(_as_gaps(draws))
-
-
-def _stretched(x: Tensor, scores: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+def stretched(x: Tensor, scores: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
     """Onto the whole line, by a map that leaves the bulk of the sample as it is, and so any fault there."""
     if len(x) < 2:
         return x, scores
@@ -108,10 +128,6 @@ def _with_rows(draws: Draws, z: Tensor, scores: Tensor) -> Draws:
         raise ValueError("too few rows lie within the edges")
     draws = draws._columns(list(range(z.shape[1])))._with(lengths=tuple(filter(None, draws.lengths)), divergences=None)
     return draws._with(rows=z.to(draws.rows.dtype), _scores=scores.to(draws.rows.dtype))
-
-
-def _distinct(draws: Draws) -> tuple[Tensor, Tensor]:
-    return (rows := Blocks.of(draws).draws).rows, rows.scores
 
 
 def _chances(x: Tensor, scores: Tensor | None) -> np.ndarray:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions import biject_to, constraints
 
 from stein_ext._util.run import Run
 from stein_ext._util.warn import recorded
@@ -11,7 +12,7 @@ from stein_ext.draws import Draws
 from stein_ext.draws.form import Form
 from stein_ext.draws.functions import log_densities
 from stein_ext.models.log_densities import LogDensityScore
-from stein_ext.models.supports import ends_of, is_whole_space, support_of
+from stein_ext.models.supports import ends_of, innermost, is_whole_space, support_of
 from stein_ext.models.unconstraining import constrained, has_map, inside, mapped
 
 
@@ -27,6 +28,12 @@ def mappable_support(model: Any) -> Any:
     return support if (support := bounded_support(model)) is not None and has_map(support) else None
 
 
+def has_no_map(model: Any) -> bool:
+    """Whether it states exactly a bounded support that cannot be unconstrained."""
+    support = bounded_support(model)
+    return support is not None and not constraints.is_dependent(support) and not has_map(support)
+
+
 def said_of(model: Any) -> str:
     return f"{type(model).__name__} has a bounded support, so the points and scores are on the unconstrained scale"
 
@@ -37,7 +44,9 @@ class Unconstrained:
     def __init__(self, draws: Draws, model: Any, support: Any) -> None:
         self.model, self._support, self.own = model, support, draws._with(rows=draws.rows[:1].detach(), _scores=None)
         self._form = Form() if draws._form.is_tree else draws._form
-        self._shape = self._pair(self.own.rows, None)[0].shape[1:]
+        self._shape = shape = self._form.points(self.own.rows).shape[1:]
+        if ends_of(support) is None:
+            self._shape = biject_to(innermost(support)).inverse_shape(shape)
 
     def inside(self, rows: Tensor) -> Tensor:
         return inside(self.model, self._support, self._form.points(rows)).flatten(1)
@@ -51,6 +60,13 @@ class Unconstrained:
     def image(self, rows: Tensor, scores: Tensor | None = None) -> tuple[Tensor, Tensor]:
         z, scores = self._pair(rows, scores)
         return z.flatten(1), scores.flatten(1)
+
+    def start(self, rows: Tensor) -> Tensor:
+        """Their images; or, if some lie outside the support, they are taken to be on the whole space already."""
+        try:
+            return self.image(rows)[0].to(rows.dtype)
+        except ValueError:
+            return rows[:, : self._shape.numel()]
 
     def constrain(self, z: Tensor) -> Tensor:
         return constrained(self._support, z.double().unflatten(1, self._shape))[0].flatten(1).to(z.dtype)

@@ -78,15 +78,12 @@ def scored(
     return draws
 
 
-def checked(
-    x: Any, score: Any, run: Run, name: str = "score", *, pooled: bool = False, unconstrains: Any = False, **known: Any
-) -> Draws:
-    """For a method that is not differentiable: finite, and detached. It goes chain by chain, unless `pooled`.
+def checked(x: Any, score: Any, run: Run, name: str = "score", *, unconstrains: Any = False, **known: Any) -> Draws:
+    """For a method that is not differentiable: finite, and detached. It goes chain by chain.
 
     It `unconstrains` by its model's support, or by that of the model given there.
     """
     draws = as_draws(x, score, Reading(score_name=name), **known)
-    draws = in_the_tables_order(draws) if pooled else draws
     draws._check_finite(draws.rows, "x")
     if unconstrains is not False:
         draws = on_the_whole_space(draws, run, name, False, None if unconstrains is True else unconstrains)

@@ -4,12 +4,22 @@ At rest, each coordinate's scores average about 0, and -cov(x, s) is about 1. In
 SVGD understates the variance there, so a small value counts only while the spread is still growing.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 _FEWEST_STEPS = 20  # that are watched, so that a minibatch's noise does not pass for a trend
 _STEADY = 2  # deviations from step to step, by which a sign of travel must hold
 _LEAST_STIFFNESS, _MOST_STIFFNESS = 1 / 25, 4  # -cov(x, s), which for a normal model is the ratio of the variances
+
+
+class NotArrivedError(RuntimeError):
+    """`svgd` used up its steps before it reached the model. `particles` are where it stopped, to go on from."""
+
+    def __init__(self, message: str, particles: Any = None) -> None:
+        super().__init__(message)
+        self.particles = particles
 
 
 class Arrival:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from stein_ext._util.progress import Progress
 from stein_ext._util.run import BackendName, Run
 from stein_ext.discrepancies import ksd_squared
 from stein_ext.kernels import Kernel, as_kernel
-from stein_ext.particles._swarm import starting_draws
+from stein_ext.particles._swarm import Swarm
 from stein_ext.types import Model, Sample
 
 
@@ -56,19 +57,19 @@ def ksd_descent(
 ) -> Tensor:
     """The `(n, d)` particles after at most `steps` iterations of L-BFGS on their squared KSD.
 
-    `x0` is any sample, and `score` must be differentiable. A `"median"` bandwidth is that of `x0`. The descent stops
-    early where rounding allows no further gain.
+    `x0` is any sample, and `score` must be differentiable. A bounded `Distribution` is unconstrained. A `"median"`
+    bandwidth is that of `x0`. The descent stops early where rounding allows no further gain.
 
     >>> ksd_descent(torch.tensor([[-1.0], [1.0]]), lambda x: 1 - x, IMQ(2.0), steps=50).mean().round()
     tensor(1.)
     """
     Run.of(backend, progress)
-    steps, draws = as_count(steps, "steps", 0), starting_draws(x0, score)
-    x, scorer = draws.rows.detach().clone(), draws._scorer(backend)
+    steps, swarm = as_count(steps, "steps", 0), Swarm(x0, score, backend)
+    x, scorer = swarm.start.clone(), partial(swarm.scores, keeps_graph=True)
     kernel = as_kernel(kernel).resolved(x, backend=backend)
     if steps == 0:
-        return x
-    scorer.checked(x, keeps_graph=False)
+        return swarm.rows(x)
+    swarm.scores(x)  # which checks the model
     # L-BFGS's first step has length 1, so the particles are measured in a power of two near their spread.
     spread = float((x - x.mean(0)).abs().mean())
     unit = 2.0 ** round(math.log2(spread)) if 0 < spread < math.inf else 1.0
@@ -79,4 +80,4 @@ def ksd_descent(
 
     with Progress("KSD descent", progress, steps) as bar:
         options = {"maxiter": steps, "maxfun": 20 * steps, "factr": 0, "pgtol": 0}
-        return minimise(objective, x / unit, callback=lambda _: bar.advance(1), **options)[0] * unit
+        return swarm.rows(minimise(objective, x / unit, callback=lambda _: bar.advance(1), **options)[0] * unit)

@@ -15,8 +15,8 @@ from stein_ext._util.ranges import cut
 _PAIRS_AT_ONCE, _MOST_CACHED_VALUES = 128, 2**24
 
 
-class Objective(NamedTuple):
-    """That of `Columns.greedy`."""
+class Swaps(NamedTuple):
+    """On the objective of `Columns.greedy`."""
 
     u: Columns
     offset: Tensor | float = 0.0

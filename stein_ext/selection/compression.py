@@ -6,16 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stein_ext._pairs import Pairs
 from stein_ext._util.inputs import check_choice
 from stein_ext._util.memory import check_fits
 from stein_ext._util.progress import Progress
 from stein_ext._util.run import BackendName, Run
-from stein_ext.intake import checked
+from stein_ext.intake import as_draws, in_the_tables_order
 from stein_ext.kernels import Kernel
-from stein_ext.kernels.default import kernel_for
 from stein_ext.selection import _weighted
-from stein_ext.selection._swaps import Objective, halved
+from stein_ext.selection._objective import Objective
+from stein_ext.selection._swaps import Swaps, halved
 from stein_ext.selection.thinning import as_size
 from stein_ext.types import Sample, Score
 
@@ -51,39 +50,26 @@ def compress(
     (tensor([1, 2, 3]), tensor([0.2948, 0.4104, 0.2948], dtype=torch.float64))
     """
     check_choice(weights, "weights", ("equal", "simplex", "signed"))
-    m, draws = as_size(m), checked(x, score, Run.of(backend, progress), pooled=True)
-    kernel = kernel_for(kernel, draws.rows, draws.scores, backend)
-    return _compressed(Pairs(draws.rows, draws.scores, kernel, Run(backend)), kernel, m, weights, backend, progress)
-
-
-@torch.no_grad()
-def _compressed(
-    pairs: Pairs, kernel: Kernel, m: int, kind: WeightsName, backend: BackendName, progress: bool | None
-) -> Compression:
-    x = pairs.x
-    with Progress("compression", progress) as bar:
-        if kind == "equal":
-            rows, weights = _equal(pairs, kernel, m, backend, bar), np.full(m, 1 / m)
+    m, run, given = as_size(m), Run.of(backend, progress), in_the_tables_order(as_draws(x, score))
+    objective, x = Objective(given, kernel, m, run.quiet()), given.rows.detach()
+    with torch.no_grad(), run.bar("compression") as bar:
+        if weights == "equal":
+            rows, values = _equal(objective, m, bar), np.full(m, 1 / m)
         else:
             m = min(m, len(x))
             check_fits(16 * m * len(x), x.device, f"m={m:,} columns of {len(x):,} rows", '; use weights="equal"')
-            rows, weights = getattr(_weighted, kind)(pairs.columns(), m, bar)
+            rows, values = getattr(_weighted, weights)(objective.columns(), m, bar)
     order = np.argsort(rows, kind="stable")
-    return Compression(torch.tensor(rows, device=x.device)[order], torch.from_numpy(weights[order]).to(x))
+    return Compression(torch.tensor(rows, device=x.device)[order], torch.from_numpy(values[order]).to(x))
 
 
-def _equal(pairs: Pairs, kernel: Kernel, m: int, backend: BackendName, progress: Progress) -> list[int]:
+def _equal(objective: Objective, m: int, progress: Progress) -> list[int]:
     """Greedy thinning and swaps. If those gain little on random rows, a long thinning is halved too, and swapped."""
-    objective = Objective(pairs.columns())
-    chosen, value = objective.swapped(pairs.thin(m).tolist(), _MOST_PASSES, progress)
+    swaps = Swaps(objective.columns())
+    chosen, value = swaps.swapped(objective.thin(m).tolist(), _MOST_PASSES, progress)
     halvings = min(_MOST_HALVINGS, max(1, _MOST_HALVED_ROWS // m).bit_length() - 1)
-    if not halvings or value <= _GOOD_SHARE * objective.u.diagonal[chosen].sum():
+    if not halvings or value <= _GOOD_SHARE * swaps.u.diagonal[chosen].sum():
         return chosen
-
-    def gram(rows: Tensor, columns: Tensor) -> Tensor:
-        block = Pairs(pairs.x[rows], pairs.scores[rows], kernel, Run(backend), wide=True)
-        return block.gram((pairs.x[columns], pairs.scores[columns]))
-
-    start = halved(gram, pairs.thin(m << halvings), m, progress)
-    other, other_value = objective.swapped(start.tolist(), _MOST_PASSES, progress)
+    start = halved(objective.gram, objective.thin(m << halvings), m, progress)
+    other, other_value = swaps.swapped(start.tolist(), _MOST_PASSES, progress)
     return other if other_value < value else chosen

@@ -13,10 +13,12 @@ from stein_ext._util.run import BackendName, Run
 from stein_ext._util.warn import warn
 from stein_ext.draws import Draws
 from stein_ext.draws.functions import log_densities
-from stein_ext.intake import scored
+from stein_ext.intake import as_draws, in_the_tables_order
+from stein_ext.intake.bounded import on_the_whole_space
 from stein_ext.kernels import Kernel, Whitened
-from stein_ext.kernels.default import ScalingWarning, kernel_for
-from stein_ext.selection._swaps import Objective
+from stein_ext.kernels.default import ScalingWarning
+from stein_ext.selection._objective import Objective
+from stein_ext.selection._swaps import Swaps
 from stein_ext.types import Sample, Score
 
 
@@ -36,8 +38,8 @@ def thin(
     """Greedy Stein thinning: `m` row indices, each lowering the KSD of those chosen as far as one can.
 
     It takes O(nm) time. A row may be chosen again, and a tie goes to the first index. Chains are put end to end, and
-    the indices count through them; in a table, they count its rows. The default kernel is `IMQ()`, which is whitened if
-    the sample is badly scaled.
+    the indices count through them; in a table, they count its rows. By default the choice also keeps the sample's
+    spread and its modes' shares, and a sharp edge is taken for a bound. With a `kernel`, it lowers that KSD alone.
 
     Each of `passes` swaps every chosen row for the best in its place; the indices then come back sorted.
 
@@ -49,45 +51,51 @@ def thin(
     tensor([2, 1, 3])
     """
     run, m, passes = Run.of(backend, progress), as_size(m), as_count(passes, "passes", 0)
-    draws = scored(x, score, run, keeps_graph=False)
-    points, scores, is_default = draws.rows.detach(), draws.scores.detach(), kernel is None
-    if is_concrete(points) and is_concrete(scores):  # under torch.compile or vmap, the default is plain IMQ
-        kernel = kernel_for(kernel, points, scores, backend)
-    pairs, strength = Pairs(points, scores, kernel, run), _strength(regularisation, log_prob, m)
-    if log_prob is None and laplacian is None:
-        return _thinned(pairs, m, passes, progress)
+    given = in_the_tables_order(as_draws(x, score))
+    strength, is_regularised = _strength(regularisation, log_prob, m), log_prob is not None or laplacian is not None
+    if not is_concrete(given.rows) or (given._scores is not None and not is_concrete(given._scores)):
+        if kernel is not None and not (is_regularised or passes):
+            draws = on_the_whole_space(given, run, "score", False)
+            return Pairs(draws.rows.detach(), draws.scores.detach(), kernel, run).thin(m)
+        if not torch.compiler.is_compiling():
+            raise ValueError(
+                "under vmap, thin cannot see the sample: name a kernel, such as IMQ(), and no other option"
+            )
+        options = {"passes": passes, "log_prob": log_prob, "laplacian": laplacian, "regularisation": regularisation}
+        return torch.compiler.disable(thin)(x, score, m, kernel, backend=backend, progress=progress, **options)
+    objective, points = Objective(given, kernel, m, run, is_plain=is_regularised, is_greedy=not passes), given.rows
+    if not is_regularised:
+        chosen = objective.thin(m)
+        with run.bar("swapping") as bar:
+            return (
+                chosen.new_tensor(Swaps(objective.columns()).swapped(chosen.tolist(), passes, bar)[0])
+                if passes
+                else chosen
+            )
 
     def per_row(values: Any, name: str) -> Tensor:
-        draws._check_finite(values := draws._per_row(values, x, name).detach(), name)
+        given._check_finite(values := given._per_row(values, x, name).detach(), name)
         return log_densities(values, points, name)
 
     offset: Tensor | float = 0.0
     if laplacian is True:
-        offset = _positive_curvature(draws, kernel, backend)
+        offset = _positive_curvature(objective.draws, objective.kernel, backend)
     elif laplacian is not None and laplacian is not False:
         offset = per_row(laplacian, "laplacian")
-        if is_default and isinstance(kernel, Whitened):
+        if kernel is None and isinstance(objective.kernel, Whitened):
             message = "the sample is badly scaled, so the kernel is whitened, but laplacian is in the units of x"
             warn(f"{message}. Pass laplacian=True, or name a kernel.", ScalingWarning)
     drift = 0.0 if log_prob is None else strength * (values := per_row(log_prob, "log_prob")).sub(values.max())
-    objective = Objective(pairs.columns(), offset, drift)
+    swaps = Swaps(objective.columns(), offset, drift)
     with Progress("thinning", progress) as bar:
-        chosen = objective.u.greedy(m, bar, offset, drift)[0].tolist()
-        return torch.tensor(objective.swapped(chosen, passes, bar)[0] if passes else chosen, device=points.device)
+        rows = swaps.u.greedy(m, bar, offset, drift)[0].tolist()
+        return torch.tensor(swaps.swapped(rows, passes, bar)[0] if passes else rows, device=points.device)
 
 
 def as_size(m: Any) -> int:
     if m is None:
         raise TypeError("m, the number of rows to choose, is missing: after Draws, pass it by name, as m=100")
     return as_count(m, "m")
-
-
-def _thinned(pairs: Pairs, m: int, passes: int, progress: bool | None) -> Tensor:
-    chosen = pairs.thin(m)
-    if not passes:
-        return chosen
-    with Progress("swapping", progress) as bar:
-        return chosen.new_tensor(Objective(pairs.columns()).swapped(chosen.tolist(), passes, bar)[0])
 
 
 def _strength(regularisation: Any, log_prob: Any, m: int) -> float:

@@ -3,15 +3,14 @@
 import torch
 from torch import Tensor
 
-from stein_ext._pairs import Pairs
 from stein_ext._util.inputs import as_count, as_positive
 from stein_ext._util.progress import Progress
 from stein_ext._util.run import BackendName, Run
 from stein_ext._util.warn import warn
-from stein_ext.intake import checked
+from stein_ext.intake import as_draws, in_the_tables_order
 from stein_ext.kernels import Kernel
-from stein_ext.kernels.default import kernel_for
 from stein_ext.selection import _simplex
+from stein_ext.selection._objective import Objective
 from stein_ext.types import Sample, Score
 
 _LANDMARKS = 256
@@ -33,22 +32,25 @@ def stein_weights(
     about 1% of the least possible, or within 1% of what n independent draws from the model would have, whichever comes
     first. Up to 1,000 points, the default goes on towards 1e-8. It warns if `max_steps` are too few.
 
-    Chains are put end to end.
+    Chains are put end to end. The default kernel keeps the sample's spread and its modes' shares, as in `thin`.
 
     >>> stein_weights([-1.0, 1.0, 9.0], torch.neg, IMQ(1.0)).round(decimals=1)
     tensor([0.5000, 0.5000, 0.0000], dtype=torch.float64)
     """
-    max_steps, draws = as_count(max_steps, "max_steps"), checked(x, score, Run.of(backend, progress), pooled=True)
-    x, scores, n, by_default = draws.rows, draws.scores, len(draws.rows), tolerance is None
+    max_steps, run, given = (
+        as_count(max_steps, "max_steps"),
+        Run.of(backend, progress),
+        in_the_tables_order(as_draws(x, score)),
+    )
+    x, n, by_default = given.rows, len(given.rows), tolerance is None
     tolerance = 0.01 if tolerance is None else as_positive(tolerance, "tolerance")
     aim = 1e-8 if by_default and n <= 1000 else tolerance
-    kernel = kernel_for(kernel, x, scores, backend)
+    objective = Objective(given, kernel, n, run.quiet(), wide=True)
     with torch.no_grad(), Progress("Stein weights", progress, max_steps) as bar:
-        pairs = Pairs(x, scores, kernel, Run(backend), wide=True)
         landmarks = torch.linspace(0, n - 1, min(n, _LANDMARKS), dtype=torch.float64, device=x.device).round().long()
-        columns = pairs.gram((x[landmarks], scores[landmarks]))
+        columns = objective.gram(slice(None), landmarks)
         weights, excess = _simplex.minimise(
-            lambda w: pairs.matvec(w[:, None])[:, 0], pairs.diagonal(), columns, landmarks, aim, max_steps, bar
+            objective.times, objective.diagonal(), columns, landmarks, aim, max_steps, bar
         )
     if excess > tolerance:
         warn(

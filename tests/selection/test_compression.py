@@ -79,7 +79,10 @@ def test_regularised_thinning_in_mixed_units():
     x, units = torch.randn(1500, 2).double(), torch.tensor([1e-3, 1e3]).double()
     x[:, 0] += 6 * (torch.rand(1500) < 0.8) - 3
     options, score = {"log_prob": log_prob, "laplacian": True}, se.score_from_log_prob(log_prob)
-    plain, regularised = ((x[se.thin(x * units, score, 150, **each), 0] < 0).double().mean() for each in ({}, options))
+    plain, regularised = (
+        (x[se.thin(x * units, score, 150, **each), 0] < 0).double().mean()
+        for each in ({"kernel": se.Whitened()}, options)
+    )
     assert regularised < 0.3 < plain
     with pytest.warns(se.ScalingWarning, match="laplacian=True"):
         se.thin(x * units, score, 5, laplacian=torch.zeros(1500))
