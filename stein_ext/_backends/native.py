@@ -133,7 +133,8 @@ class Native(Launcher):
             at_once = max(1, int(self._launch_work(context.threads) / step_work)) if is_alone else 1
             for steps in cut(m, at_once, 1):
                 if features is not None:
-                    objective[:, :n].add_(features[:, indices[0, steps.start - 1 : steps.start]].T @ features, alpha=2)
+                    last = features.index_select(1, indices[0, steps.start - 1 : steps.start])
+                    objective[:, :n].add_(last.T @ features, alpha=2)
                 self._add_columns(prepared, indices, steps, objective, n, context)
                 if steps.stop < m:
                     self._streams.pause()

@@ -133,11 +133,12 @@ def _best(plain: Fit, fits: Iterator[Fit], rows: Rows, is_wary: bool) -> tuple[l
     for fit in fits:
         # A fit can match every row, and yet have a mean that hangs on the few in a valley or a tail.
         swayed = (fit.sway / plain_error).square().nan_to_num_(0)
-        loss = fit.loss(rows).maximum(plain_loss * (swayed - _FREE_SWAY))
+        loss = fit.loss(rows).maximum(plain_loss * (swayed - (_FREE_SWAY if is_wary else 1)))
         better = loss < least
         if is_wary and not fit.name.startswith(("polynomials", "squares")):
             # Across a valley, a kernel can shift the modes' weights unseen. The polynomials, which come first, cannot.
-            better &= (fit.mean - anchor).abs() < _MOST_DEPARTURE * plain_error
+            is_biased = anchor.abs() > 2 * _MOST_DEPARTURE * plain_error
+            better &= is_biased | ((fit.mean - anchor).abs() < _MOST_DEPARTURE * plain_error)
         else:
             anchor = fit.mean.where(better, anchor)
         names = [fit.name if wins else name for name, wins in zip(names, better.tolist(), strict=True)]

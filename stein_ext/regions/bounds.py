@@ -12,7 +12,7 @@ from stein_ext.gof._edges import Edges, stretched
 from stein_ext.intake.bounded import bounded_support, has_no_map, on_the_whole_space
 
 _NEIGHBOURS = 3  # of the outermost row, whose spacing places the bound beyond it
-_PLAIN_ERRORS = 3  # by which Stein's identity must fail in a column, for a doubtful edge to count
+_PLAIN_ERRORS = 4  # by which Stein's identity must fail in a column, for a doubtful edge to count
 
 
 class Unbounded(NamedTuple):

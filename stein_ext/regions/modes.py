@@ -140,7 +140,11 @@ def _directions(x: Tensor, scores: Tensor) -> list[Tensor]:
     if 1 < d <= min(_MOST_MIXED_COLUMNS, n / _ROWS_PER_COLUMN) and products.isfinite().all():
         unit = (scores / forces).nan_to_num_(0, 0, 0)
         root = torch.linalg.cholesky_ex(unit.T @ unit / n + 1e-10 * torch.eye(d)).L
-        values, vectors = torch.linalg.eigh(root.T @ (z.T @ z / n) @ root)
+        matrix = root.T @ (z.T @ z / n) @ root
+        bar = max(_LEAST_PRODUCT, 1.1 * (1 + (d / n) ** 0.5) ** 4)  # with the noise of both estimates
+        if not torch.linalg.cholesky_ex(bar * torch.eye(d) - matrix).info:
+            return found
+        values, vectors = torch.linalg.eigh(matrix)
         found += list(forces * (root @ vectors[:, values > _LEAST_PRODUCT][:, -_DIRECTIONS:]).T)
     return found
 

@@ -85,36 +85,43 @@ def _features(
     given: Tensor, draws: Draws, centred: Tensor, modes: Modes | None, kernel: Kernel, m: int, run: Run, is_greedy: bool
 ) -> Tensor:
     """(p, n). `given` are the rows on the user's scale, and `centred` those of the draws less their modes' centres."""
-    is_tame, d = ~wild_rows(draws), draws.rows.shape[1]
-    mass = is_tame.double() if draws.weights is None else is_tame * draws.weights
-    some = representatives(mass, max(_FEWEST_MOMENT_ROWS, _MOMENT_ROWS_EACH * m))
-    z, forces, is_turned = centred, draws.scores, isinstance(kernel, Whitened) and not kernel._is_diagonal
-    if isinstance(kernel, Whitened) and is_turned:
-        is_turned = bool(torch.as_tensor(kernel.covariance).tril(-1).any())
-        if is_turned:
-            frame = kernel._frame(Reference(centred, centred.dtype, run))
-            z, forces = frame.points(centred[None])[0], frame.scores(forces[None])[0]
-    middle = z[some].median(0).values
-    spreads = (forces[some] * (z[some] - middle) + 1).double()
-    parts = []
-    if not _shows_bias(torch.cat([forces[some].double(), spreads], 1)):
+    is_tame, (n, d) = ~wild_rows(draws), draws.rows.shape
+    some: Any = slice(None)
+    most = max(_FEWEST_MOMENT_ROWS, _MOMENT_ROWS_EACH * m)
+    if draws.weights is not None or n > most or not is_tame.all():
+        some = representatives(is_tame.double() if draws.weights is None else is_tame * draws.weights, most)
+    z, forces, is_turned = centred, draws.scores, False
+    if isinstance(kernel, Whitened):
+        frame = kernel._frame(Reference(centred, centred.dtype, run))
+        z, forces = frame.points(centred[None])[0], frame.scores(forces[None])[0]
+        is_turned = frame.root.ndim == 3 and bool(frame.root.tril(-1).any())
+    own, middle = forces[some], z[some].mean(0)
+    spreads, parts = (z[some] - middle).mul_(own).add_(1), []
+    if not _shows_bias(own, spreads):
         parts.append(_moments(given, draws, some, m if is_greedy else math.inf))
     if is_turned or modes is not None or not parts:
         # Stein's identity for the spread, which needs no word from the sample.
-        gains = torch.where(forces[some].any(0), math.sqrt(2) / spreads.std(0).clamp(min=1), 0).to(z.dtype)
+        gains = torch.where(own.any(0), math.sqrt(2) / _deviations(spreads.T).clamp(min=1)[:, 0], 0)
         parts.append((z - middle).mul_(forces).add_(1).mul_(gains).clamp_(-1e15, 1e15).T.float())
     if modes is not None:
         parts.append((modes.indicators() * math.sqrt(_SHARE_GAIN * d)).T.float())
-    few = some[:: -(-len(some) // 200)]
-    unit = (Pairs(draws.rows[few], draws.scores[few], kernel, run.quiet(), wide=True).diagonal().median() / d).sqrt()
+    # That of one column, in a typical row's own u.
+    unit = (own[:: -(-len(own) // 200)].double().square().mean(1).median() + float(kernel.bandwidth) ** -2).sqrt()
     features = parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)
     return features.mul_(unit) if 1e-10 < unit < 1e3 else features.double().mul_(unit)
 
 
-def _shows_bias(identities: Tensor) -> bool:
+def _deviations(values: Tensor) -> Tensor:
+    """Along the last dimension, which is kept."""
+    return (
+        torch.linalg.vector_norm(values - values.mean(-1, keepdim=True), dim=-1, keepdim=True) / values.shape[-1] ** 0.5
+    )
+
+
+def _shows_bias(*identities: Tensor) -> bool:
     """From the means of batches of consecutive rows, which allow for a chain."""
-    count = len(identities) // _BATCHES * _BATCHES
-    means = identities[:count].unflatten(0, (_BATCHES, -1)).mean(1)
+    count = len(identities[0]) // _BATCHES * _BATCHES
+    means = torch.cat([each[:count].unflatten(0, (_BATCHES, -1)).mean(1) for each in identities], 1).double()
     squares = (means.mean(0).square() / means.var(0) * _BATCHES)[means.var(0) > 0]
     return bool(
         len(squares)
@@ -122,24 +129,27 @@ def _shows_bias(identities: Tensor) -> bool:
     )
 
 
-def _moments(given: Tensor, draws: Draws, some: Tensor, picks: float) -> Tensor:
+def _moments(given: Tensor, draws: Draws, some: Tensor | slice, picks: float) -> Tensor:
     """Each column and its square, less the sample's means of them, as its own scores correct those."""
-    centre, spread = given[some].double().mean(0), given[some].double().std(0)
-    features = given.new_empty(2, *given.T.shape, dtype=torch.float32)
-    scaled = (given - centre.to(given.dtype)).mul_(torch.where(spread > 0, 1 / spread, 0).to(given.dtype))
-    torch.square(features[0].copy_(scaled.T).clamp_(-_WIDEST, _WIDEST), out=features[1])
-    values = features[:, :, some].double().transpose(0, 1)
-    means = values.mean(2, keepdim=True)
+    columns = given.T.contiguous()
+    columns = columns - columns[:, some].mean(1, keepdim=True)
+    features = given.new_empty(len(columns), 2, len(given), dtype=torch.float32)
+    features[:, 0] = (
+        (columns / _deviations(columns[:, some].double()).to(given.dtype))
+        .nan_to_num_(0, 0, 0)
+        .clamp_(-_WIDEST, _WIDEST)
+    )
+    torch.square(features[:, 0], out=features[:, 1])
+    values = features[:, :, some]
+    means, sizes = values.mean(2, keepdim=True), _deviations(values)
     if draws.rows.shape == given.shape:
-        x, scores = draws.rows[some].double().T, draws.scores[some].double().T
-        variates = torch.stack([scores, scores * (x - x.mean(1, keepdim=True)) + 1], 1)
-        sizes = variates.std(2, keepdim=True)
-        variates = torch.where(sizes > 0, variates / sizes, 0)
-        offsets = variates.mean(2, keepdim=True)
-        variates -= offsets
-        gram = variates @ variates.mT + 1e-6 * len(some) * torch.eye(2, device=x.device)
+        x, scores = draws.rows[some].T.contiguous(), draws.scores[some].T.contiguous()
+        variates = torch.stack([scores, (x - x.mean(1, keepdim=True)).mul_(scores).add_(1)], 1)
+        variates = variates.div_(variates.abs().amax(2, keepdim=True)).float().nan_to_num_(0, 0, 0)
+        variates = variates.div_(_deviations(variates)).nan_to_num_(0, 0, 0)
+        variates -= (offsets := variates.mean(2, keepdim=True))
+        gram = variates @ variates.mT + 1e-4 * values.shape[2] * torch.eye(2, device=x.device)
         means = means - torch.linalg.solve(gram, variates @ values.mT).mT @ offsets
     # A greedy choice takes a far row only once the squares have fallen well behind, so it ends that far short.
-    means[:, 1] += (values[:, 1].var(1, keepdim=True) / (2 * picks)).clamp(max=_MOST_SHORTFALL)
-    gains = values.new_tensor([[1.0], [math.sqrt(2)]]) / values.std(2, keepdim=True).clamp(min=1)
-    return features.sub_(means.transpose(0, 1).float()).mul_(gains.transpose(0, 1).float()).flatten(0, 1)
+    means[:, 1] += (sizes[:, 1].square() / (2 * picks)).clamp(max=_MOST_SHORTFALL)
+    return features.sub_(means).mul_(sizes.new_tensor([[1.0], [math.sqrt(2)]]) / sizes.clamp(min=1)).flatten(0, 1)

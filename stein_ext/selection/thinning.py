@@ -21,6 +21,8 @@ from stein_ext.selection._objective import Objective
 from stein_ext.selection._swaps import Swaps
 from stein_ext.types import Sample, Score
 
+_FEWEST_CANDIDATES, _CANDIDATES_EACH = 5000, 100  # the second for each row that is chosen
+
 
 def thin(
     x: Sample,
@@ -39,7 +41,8 @@ def thin(
 
     It takes O(nm) time. A row may be chosen again, and a tie goes to the first index. Chains are put end to end, and
     the indices count through them; in a table, they count its rows. By default the choice also keeps the sample's
-    spread and its modes' shares, and a sharp edge is taken for a bound. With a `kernel`, it lowers that KSD alone.
+    spread and its modes' shares, and a sharp edge is taken for a bound. From a long sample it takes evenly spaced
+    candidates, at least 100 m and 5,000. With a `kernel`, it lowers that KSD alone.
 
     Each of `passes` swaps every chosen row for the best in its place; the indices then come back sorted.
 
@@ -63,6 +66,13 @@ def thin(
             )
         options = {"passes": passes, "log_prob": log_prob, "laplacian": laplacian, "regularisation": regularisation}
         return torch.compiler.disable(thin)(x, score, m, kernel, backend=backend, progress=progress, **options)
+    step = len(given.rows) // max(_FEWEST_CANDIDATES, _CANDIDATES_EACH * m)
+    if kernel is None and not is_regularised and step > 1 and given.weights is None:
+        # More candidates would gain next to nothing. The whole is checked first, so that an error names its own row.
+        given._check_finite(given.rows, "x")
+        if given._scores is not None:
+            given._check_finite(given._scores, "score")
+        return step * thin(given.take(slice(None, None, step)), m=m, passes=passes, backend=backend, progress=progress)
     objective, points = Objective(given, kernel, m, run, is_plain=is_regularised, is_greedy=not passes), given.rows
     if not is_regularised:
         chosen = objective.thin(m)
