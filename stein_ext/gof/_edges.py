@@ -20,7 +20,7 @@ from stein_ext.models.scores import is_distribution
 from stein_ext.models.supports import is_whole_space, support_of
 from stein_ext.models.unconstraining import mapped
 
-_FEWEST_ROWS, _STRETCHES, _LANES = 20, 64, 16
+_FEWEST_ROWS, _STRETCHES, _LANES, _OUTERMOST = 20, 64, 16, 4
 _OUTER_SHARES = np.array([0.2, 0.4, 0.65])  # of the stretches
 _SURE, _SUSPECT = 0.001, 0.1  # p-values: for all the ends together, and then for each other end
 _UNSURE = 15  # over n, the p-value that earns a retest: among few rows, an edge that matters may hardly show
@@ -160,5 +160,6 @@ def _chances(x: Tensor, scores: Tensor | None) -> np.ndarray:
         rates = (innermost + 0.4 + spans / (2 * spread)) / spread
         if slopes is not None:
             own = [slopes[:, :k].mean(1) + 2 * slopes[:, :k].std(1) / math.sqrt(k) for k in ks]
-            rates = np.maximum(rates, np.stack(own, 1))
+            # Those rows may span a whole light mode, where the scores cancel, so the very outermost count too.
+            rates = np.maximum(rates, np.stack(own, 1)).clip(min=slopes[:, :_OUTERMOST].mean(1, keepdims=True))
         return np.where(spread > 0, (-np.expm1(-rates * spans)) ** (ks[:, None] - 1), 1).min(1)
