@@ -171,3 +171,16 @@ ERRORS = {
 def test_errors_name_their_cause(message):
     with pytest.raises(ValueError, match=message):
         ERRORS[message]()
+
+
+def test_positive_columns_in_rising_units_are_not_taken_for_ordered():
+    units = torch.tensor([1e-3, 1, 1e3]).double()
+    z = torch.randn(400, 3).double().abs()
+    z = z[(z * units).diff().gt(0).all(1)]
+    assert_near_the_truth(se.expectation(z[:, 0], z * units, -z / units), (2 / np.pi) ** 0.5, 0.02)
+
+
+def test_the_squares_of_many_correlated_columns_have_no_bias():
+    root = torch.linalg.cholesky(0.9 ** (torch.arange(40.0)[:, None] - torch.arange(40.0)).abs().double())
+    x = torch.randn(300, 40).double() @ root.T
+    assert_near_the_truth(se.expectation(x[:, 0].square(), x, -x @ torch.cholesky_inverse(root)), 1.0, 0.01)

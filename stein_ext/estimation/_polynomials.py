@@ -42,8 +42,26 @@ class Polynomials:
         return operated.T
 
 
-def squares(x: Tensor, scores: Tensor, axes: Tensor) -> Tensor:
-    """Those of the squares alone: along the rows of a matrix, or along the columns of x for a diagonal."""
-    if axes.ndim == 1:
-        return x * scores + 1
-    return (x @ axes.T) * (scores @ axes.T) + axes.square().sum(1)
+class Squares:
+    """The control variates of the squares alone: along the rows of `axes`, or along the columns if it is a diagonal.
+
+    For a row a, it is (a·x)(aᵀΣs) + aᵀΣa, which is exact for a normal model. Each half of the sample takes Σ from the
+    other, since its own would give the variate a mean of d / n.
+    """
+
+    def __init__(self, x: Tensor, scores: Tensor, axes: Tensor) -> None:
+        self._x, self._scores, self._axes, self._pulls = x, scores, axes, []
+        self.count = x.shape[1] if axes.ndim == 1 else len(axes)
+        for points, forces in zip(x.tensor_split(2), scores.tensor_split(2), strict=True) if axes.ndim == 2 else ():
+            gram = (forces := forces - forces.mean(0)).T @ forces
+            gram.diagonal().mul_(1 + 1e-10).clamp_(min=1e-300)
+            is_determined = len(points) > x.shape[1] + 1
+            self._pulls.append(-torch.linalg.solve(gram, forces.T @ points @ axes.T).T if is_determined else axes)
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        x, scores = self._x[rows], self._scores[rows]
+        if not self._pulls:
+            return x * scores + 1
+        along = x @ self._axes.T
+        first, second = (along * (scores @ each.T) + (self._axes * each).sum(1) for each in self._pulls)
+        return second.where(2 * rows[:, None] < len(self._x), first)

@@ -172,22 +172,23 @@ class _Sample:
         else:
             centred = self.x.double() - robust_centre(self.x[None])
             self._standard = centred / (unit := centred.abs().mean()), self.scores.double() * unit
-        self._d, self._adds_squares = self._standard[0].shape[1], False
+        self._d = self._standard[0].shape[1]
+        self._squares: _polynomials.Squares | None = None
 
     def _size(self, order: int) -> int:
-        if order > 1 and self._adds_squares:
-            return self._size(1) + (self._d if self._axes.ndim == 1 else len(self._axes))
+        if order > 1 and self._squares:
+            return self._size(1) + self._squares.count
         return _polynomials.count(self._d, order) + self.rows.modes.shape[1]
 
     def _polynomial_columns(self, order: int) -> Callable[[Tensor], Tensor]:
         """For some rows: a constant, the modes' indicators, and the control variates."""
-        adds_squares = order > 1 and self._adds_squares
-        polynomials = _polynomials.Polynomials(self._d, 1 if adds_squares else order, self.x.device)
+        squares = self._squares if order > 1 else None
+        polynomials = _polynomials.Polynomials(self._d, 1 if squares else order, self.x.device)
 
         def design(rows: Tensor) -> Tensor:
             x, scores = (each[rows] for each in self._standard)
             constant, rest = polynomials(x, scores).tensor_split([1], 1)
-            more = [_polynomials.squares(x, scores, self._axes)] if adds_squares else []
+            more = [squares(rows)] if squares else []
             return torch.cat([constant, self.rows.modes[rows], rest, *more], 1)
 
         return design
@@ -220,14 +221,16 @@ class _Sample:
         distinct = len(self.rows.distinct)
         most = min(_MOST_TRIED_COLUMNS, math.sqrt(_MOST_TRIED_WORK / len(self.x)))
         # Every pair of many columns would cost far more than it gains, so they get their squares alone.
-        self._adds_squares, sizes = _polynomials.count(self._d, 2) > _MOST_CURVED_COLUMNS, [self._size(0)]
-        for degree in range(1, 1 + (min(order, 2) if self._adds_squares else order)):
+        if _polynomials.count(self._d, 2) > _MOST_CURVED_COLUMNS and order > 1 and self._size(1) <= most:
+            self._squares, order = _polynomials.Squares(*self._standard, self._axes), 2
+        sizes = [self._size(0)]
+        for degree in range(1, 1 + order):
             if (size := self._size(degree)) > min(most, 4 * distinct) or size - self._size(1) > _MOST_CURVED_COLUMNS:
                 break
             sizes.append(size)
         models = [
             Model(
-                ("squares" if self._adds_squares and degree > 1 else f"polynomials of order {degree}")
+                ("squares" if self._squares and degree > 1 else f"polynomials of order {degree}")
                 + f", with a ridge of {ridge:g}" * (ridge > 0),
                 size,
                 ridge,

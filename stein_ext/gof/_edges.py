@@ -23,6 +23,7 @@ from stein_ext.models.unconstraining import mapped
 _FEWEST_ROWS, _STRETCHES, _LANES, _OUTERMOST = 20, 64, 16, 4
 _OUTER_SHARES = np.array([0.2, 0.4, 0.65])  # of the stretches
 _SURE, _SUSPECT = 0.001, 0.1  # p-values: for all the ends together, and then for each other end
+_LEAST_CROSSING = 0.02
 _UNSURE = 15  # over n, the p-value that earns a retest: among few rows, an edge that matters may hardly show
 _ADVICE = "pass unconstrained draws and scores, such as `unconstrain` makes, or the model as a Distribution."
 
@@ -54,8 +55,7 @@ class Edges(NamedTuple):
         level = min(0.5, max(_SURE, _UNSURE / n)) / (2 * d)
         if d > 1 and abs(x[0].sum() - 1) < 1e-4 and ((x.sum(1) - 1).abs() < 1e-4).all() and (x > 0).all():
             return cls(_off_the_simplex, np.ones((2, d - 1)), level)
-        is_ordered = d > 1 and (x[:_FEWEST_ROWS].diff() > 0).all() and (x.diff() > 0).all()
-        for change in [_as_gaps] * bool(is_ordered) + [_unchanged]:
+        for change in [_as_gaps] * _are_ordered(x) + [_unchanged]:
             # Copies of a row are a crowd too, so a suspicion is checked without them. The scores can only clear it.
             if _chances((changed := change(draws)).rows, None).min() <= level:
                 distinct = Blocks.of(changed).draws
@@ -95,6 +95,13 @@ def edges_of(draws: Draws) -> Doubt | None:
         return _with_rows(inner, *stretched(inner.rows.double(), inner.scores.double(), low, high))
 
     return Doubt(reason, remedy, edges.is_sure)
+
+
+def _are_ordered(x: Tensor) -> bool:
+    """By a constraint, and not just by their units: so the order fails between the columns of unrelated rows."""
+    if x.shape[1] < 2 or not ((x[:_FEWEST_ROWS].diff() > 0).all() and (x.diff() > 0).all()):
+        return False
+    return bool((x[:, :-1].roll(len(x) // 2, 0) > x[:, 1:]).double().mean(0).max() > _LEAST_CROSSING)
 
 
 def _unchanged(draws: Draws) -> Draws:

@@ -10,7 +10,7 @@ from stein_ext._util.run import BackendName
 from stein_ext._util.spacing import lower_median
 from stein_ext.discrepancies import witness
 from stein_ext.kernels import Kernel, Whitened
-from stein_ext.particles import _frames
+from stein_ext._util import frames
 
 State = tuple[Tensor, Tensor]  # the particles and their scores, in float64
 Scorer = Callable[[Tensor], Tensor]
@@ -37,7 +37,7 @@ class Centre:
     def __init__(self, x: Tensor) -> None:
         self._heading = self._reach = torch.zeros_like(x[0])
 
-    def move(self, pull: Tensor, model: _frames.Frame, spread: Tensor) -> Tensor:
+    def move(self, pull: Tensor, model: frames.Frame, spread: Tensor) -> Tensor:
         step = _NEWTON_SHARE * model.moves(model.scores(pull[None]))[0]
         is_held_back = (step.abs() > self._reach) & (step * self._heading > 0)
         self._reach = torch.where(is_held_back, _GROWTH * self._reach, self._reach / 2).maximum(_LEAST_REACH * spread)
@@ -69,9 +69,9 @@ def flow(
     for step in range(steps):
         (x, scores), rate = state, min(1, 3 * (steps - step) / steps)
         # Until each column has about its own scale, the stiffest would swamp the others on turned axes.
-        turns, pull = may_turn and _frames.can_turn(x) and 4 * step >= steps, scores.mean(0)
+        turns, pull = may_turn and frames.can_turn(x) and 4 * step >= steps, scores.mean(0)
         if not turns or step % _STEPS_A_FRAME == 0:
-            cloud, model = _frames.of_the_cloud(x, turns), _frames.of_the_model(x, scores, turns)
+            cloud, model = frames.of_the_cloud(x, turns), frames.of_the_model(x, scores, turns)
         centred, forces = x - x.mean(0), scores - pull
         if kernel is None:
             z, forces = cloud.points(centred), cloud.scores(forces).clamp_(-1e15, 1e15)
@@ -80,9 +80,9 @@ def flow(
             field = witness(x.to(dtype), forces.to(dtype), kernel, backend=backend, progress=False).detach().double()
             field = cloud.points(field) if isinstance(kernel, Whitened) else cloud.scores(field)
         field -= field.mean(0)
-        velocity = _MOMENTUM * velocity + (1 - _MOMENTUM) * _RATE * rate * cloud.moves(field / _frames.spread_of(field))
+        velocity = _MOMENTUM * velocity + (1 - _MOMENTUM) * _RATE * rate * cloud.moves(field / frames.spread_of(field))
         # On a saddle between modes, a step of the centre would tip the particles into one of them.
-        is_astride = ((centred * scores).mean(0) > 0) & (pull.abs() < _frames.spread_of(scores))
+        is_astride = ((centred * scores).mean(0) > 0) & (pull.abs() < frames.spread_of(scores))
         move = velocity + rate * centre.move(pull * ~is_astride, model, cloud.scale)
         state = moved(state, move + homeward(x, scores) if 2 * step < steps else move, score)
         yield state

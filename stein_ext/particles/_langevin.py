@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from stein_ext._util.spacing import lower_median
-from stein_ext.particles import _frames
+from stein_ext._util import frames
 from stein_ext.particles._flow import Centre, Scorer, State, homeward, moved
 
 Noise = Callable[[Tensor], Tensor]  # standard normal, like its argument
@@ -24,7 +24,7 @@ def langevin(state: State, score: Scorer, steps: int, noise: Noise) -> Iterator[
     The first half of the steps learn the model's shape, and finish the centre's journey.
     """
     half, keep, kept, centre = steps // 2, math.exp(-_FRICTION), list[Tensor](), Centre(state[0])
-    frame, velocity = _frames.of_the_model(*state, False), noise(state[0])
+    frame, velocity = frames.of_the_model(*state, False), noise(state[0])
     every = max(1, (steps - half) // max(2, min(_MOST_KEPT_STEPS, _MOST_KEPT_VALUES // state[0].numel())))
     for step in range(steps):
         if step < half and step % -(-half // _REFITS) == 0:
@@ -34,7 +34,7 @@ def langevin(state: State, score: Scorer, steps: int, noise: Noise) -> Iterator[
         forces = frame.scores(state[1] - pull)
         velocity += (size * forces).clamp(-_MOST_KICK, _MOST_KICK)
         shaken = keep * velocity + math.sqrt(1 - keep**2) * noise(velocity)
-        move = frame.moves((velocity + shaken) * (size / 2)) + centre.move(pull, frame, _frames.spread_of(state[0]))
+        move = frame.moves((velocity + shaken) * (size / 2)) + centre.move(pull, frame, frames.spread_of(state[0]))
         if 4 * step < steps:  # kicks would take too long over what the flow has left far out
             is_far = forces.square().mean(1, keepdim=True) > _FAR**2
             move += homeward(*state) - _SHRINKAGE * is_far * (state[0] - lower_median(state[0], 0))
@@ -44,14 +44,14 @@ def langevin(state: State, score: Scorer, steps: int, noise: Noise) -> Iterator[
         yield state if step < steps - 1 else _evened(state, torch.cat(kept), frame, score)
 
 
-def _refitted(state: State, frame: _frames.Frame, score: Scorer, noise: Noise) -> _frames.Frame:
+def _refitted(state: State, frame: frames.Frame, score: Scorer, noise: Noise) -> frames.Frame:
     """From the change of the scores over small random steps. It is turned only if the columns are clearly coupled."""
     n, d = state[0].shape
-    count = -(-_ROWS_PER_COLUMN * d // n) if d <= _frames.MOST_TURNED_COLUMNS else 1
+    count = -(-_ROWS_PER_COLUMN * d // n) if d <= frames.MOST_TURNED_COLUMNS else 1
     probes = [moved(state, frame.moves(_PROBE_SIZE * noise(state[0])), score) for _ in range(count)]
     steps, changes = (torch.cat([probe[k] - state[k] for probe in probes]) for k in (0, 1))
-    plain = _frames.of_the_model(steps, changes, False)
-    if not _frames.can_turn(steps):
+    plain = frames.of_the_model(steps, changes, False)
+    if not frames.can_turn(steps):
         return plain
     slopes = torch.linalg.lstsq(steps / plain.scale, changes * plain.scale).solution
     sizes = slopes.diagonal().abs().sqrt().clamp(min=1e-150)
@@ -60,10 +60,10 @@ def _refitted(state: State, frame: _frames.Frame, score: Scorer, noise: Noise) -
     is_turned = torch.linalg.matrix_norm(across, 2) > _LEAST_TURNED_CORRELATION + 3 * residual * math.sqrt(
         d / len(steps)
     )
-    return _frames.of_the_model(steps, changes, True) if is_turned else plain
+    return frames.of_the_model(steps, changes, True) if is_turned else plain
 
 
-def _stiffness(state: State, frame: _frames.Frame, score: Scorer, noise: Noise) -> float:
+def _stiffness(state: State, frame: frames.Frame, score: Scorer, noise: Noise) -> float:
     """The largest curvature at most of the particles, by the power method."""
     (x, scores), direction = state, noise(state[0])
     for _ in range(_PROBES):
@@ -72,11 +72,11 @@ def _stiffness(state: State, frame: _frames.Frame, score: Scorer, noise: Noise) 
     return max(1.0, direction.norm(dim=1).quantile(0.75).item())
 
 
-def _evened(state: State, kept: Tensor, frame: _frames.Frame, score: Scorer) -> State:
+def _evened(state: State, kept: Tensor, frame: frames.Frame, score: Scorer) -> State:
     """Each column takes the quantiles of many steps, which have far less noise than one. Not if it leaves a ridge."""
     x, count = state[0], len(kept) // len(state[0])
     quantiles = kept.sort(0).values.unflatten(0, (-1, count)).mean(1)
-    quantiles = kept.mean(0) + (quantiles - kept.mean(0)) * (_frames.spread_of(kept) / _frames.spread_of(quantiles))
+    quantiles = kept.mean(0) + (quantiles - kept.mean(0)) * (frames.spread_of(kept) / frames.spread_of(quantiles))
     evened = moved(state, quantiles.gather(0, x.argsort(0).argsort(0)) - x, score)
     before, after = (frame.scores(each[1]).square().mean() for each in (state, evened))
     return evened if frame.root is None or after < _MOST_STRAIN * before else state

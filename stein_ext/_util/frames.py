@@ -1,4 +1,4 @@
-"""Units for the particles' moves, taken from the particles and their scores. All of it is in float64."""
+"""Units for the moves of a cloud of points, taken from the points and their scores. All of it is in float64."""
 
 from typing import NamedTuple
 
