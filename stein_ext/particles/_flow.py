@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from stein_ext._util import frames
 from stein_ext._util.checks import is_finite
 from stein_ext._util.run import BackendName
 from stein_ext._util.spacing import lower_median
 from stein_ext.discrepancies import witness
 from stein_ext.kernels import Kernel, Whitened
-from stein_ext._util import frames
 
 State = tuple[Tensor, Tensor]  # the particles and their scores, in float64
 Scorer = Callable[[Tensor], Tensor]
@@ -62,14 +62,14 @@ def flow(
     steps: int,
     dtype: torch.dtype,
     backend: BackendName,
-    may_turn: bool,
+    is_alone: bool,
 ) -> Iterator[State]:
-    """The centre follows the mean score, and the rest follows the witness."""
+    """The centre follows the mean score, and the rest follows the witness. It `is_alone` if no other moves follow."""
     velocity, centre = torch.zeros_like(state[0]), Centre(state[0])
     for step in range(steps):
         (x, scores), rate = state, min(1, 3 * (steps - step) / steps)
         # Until each column has about its own scale, the stiffest would swamp the others on turned axes.
-        turns, pull = may_turn and frames.can_turn(x) and 4 * step >= steps, scores.mean(0)
+        turns, pull = is_alone and frames.can_turn(x) and 4 * step >= steps, scores.mean(0)
         if not turns or step % _STEPS_A_FRAME == 0:
             cloud, model = frames.of_the_cloud(x, turns), frames.of_the_model(x, scores, turns)
         centred, forces = x - x.mean(0), scores - pull
@@ -84,5 +84,6 @@ def flow(
         # On a saddle between modes, a step of the centre would tip the particles into one of them.
         is_astride = ((centred * scores).mean(0) > 0) & (pull.abs() < frames.spread_of(scores))
         move = velocity + rate * centre.move(pull * ~is_astride, model, cloud.scale)
-        state = moved(state, move + homeward(x, scores) if 2 * step < steps else move, score)
+        keeps_tails = is_alone and 2 * step >= steps
+        state = moved(state, move if keeps_tails else move + homeward(x, scores), score)
         yield state

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from stein_ext._util.spacing import lower_median
 from stein_ext._util import frames
+from stein_ext._util.spacing import lower_median
 from stein_ext.particles._flow import Centre, Scorer, State, homeward, moved
 
 Noise = Callable[[Tensor], Tensor]  # standard normal, like its argument

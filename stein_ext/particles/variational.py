@@ -103,7 +103,7 @@ def _default_moves(
     # A minibatch's noise would heat Langevin moves.
     diffuses = kernel is None and d > _MOST_PLAIN_COLUMNS and torch.equal(state[1], swarm.scores(x))
     later = round(_LANGEVIN_SHARE * steps) if diffuses and steps >= _FEWEST_WHOLE_STEPS else 0
-    for last in flow(state, swarm.scores, kernel, steps - later, swarm.start.dtype, backend, may_turn=not later):
+    for last in flow(state, swarm.scores, kernel, steps - later, swarm.start.dtype, backend, is_alone=not later):
         yield last[0], (state := last), 1.0
     for last in langevin(state, swarm.scores, later, noise) if later else ():
         yield last[0], last, 1.0
