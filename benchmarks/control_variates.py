@@ -60,7 +60,7 @@ def scale() -> Iterator[str]:
         x, start = torch.randn(4000, d), time.perf_counter()
         se.expectation(south, x, -x)
         yield f"n = 4,000, d = {d}: {time.perf_counter() - start:.1f} s"
-    for n in 250_000, 10**6:
+    for n in (10**6,):
         x, start = torch.randn(n, 10), time.perf_counter()
         result = se.expectation(south, x, -x)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024

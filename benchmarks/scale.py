@@ -71,7 +71,7 @@ def selection() -> Iterator[str]:
     for name, call in calls.items():
         (ours,) = best_times(partial(call, x, s, 100), repeats=20)
         yield f"{name} n=100000 d=4 m=100: {ours:.4f} s, {theirs / ours:.0f} times stein-thinning"
-    yield once("thin m=100", partial(se.thin, m=100, progress=False), 10**7, 4)
+    yield once("thin m=100", partial(se.thin, m=100, kernel=se.IMQ(1.0), progress=False), 10**7, 4)
     yield once("stein_weights", partial(se.stein_weights, progress=False), 50_000, 4)
 
 
