@@ -42,6 +42,6 @@ nav:
   - Walk-throughs: [guides/sampler.md, guides/model.md, guides/building.md]
   - Understanding: [reading.md, theory.md, papers.md]
   - Using:
-      [samples.md, check.md, tests.md, dependence.md, other-models.md, lsd.md, estimates.md, methods.md, kernels.md, conventions.md,
+      [samples.md, check.md, tests.md, dependence.md, other-models.md, lsd.md, answers.md, estimates.md, methods.md, kernels.md, conventions.md,
        command-line.md, distributed.md, backend.md, reference.md]
   - Evidence and design: [performance.md, study.md, architecture.md]

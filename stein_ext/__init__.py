@@ -9,8 +9,9 @@ from stein_ext._util import openmp as _openmp
 from stein_ext._util.checks import ResultOverflowError
 from stein_ext._util.warn import BackendWarning
 from stein_ext._version import __version__
+from stein_ext.answers import Comparison, Summary, compare, summary
 from stein_ext.build_info import Info, info
-from stein_ext.diagnostics import Finding, KSDDiagnostics, Report, check, ksd_diagnostics
+from stein_ext.diagnostics import Finding, KSDDiagnostics, ParameterSummary, Report, check, ksd_diagnostics
 from stein_ext.discrepancies import (
     SteinTerms,
     cumulative_ksd,
@@ -45,7 +46,7 @@ from stein_ext.gof import (
     stein_identity_test,
 )
 from stein_ext.gof._resampling.autocorrelation import AutocorrelationWarning
-from stein_ext.intake import flatten_events, unconstrain
+from stein_ext.intake import flatten_events, from_log_prob, unconstrain
 from stein_ext.kernels import IMQ, RBF, Kernel, Linear, Matern52, Radial, Tilted, Whitened, median_bandwidth
 from stein_ext.kernels.default import ScalingWarning
 from stein_ext.learned import AffineCritic, MLPCritic, lsd, stein_operator
@@ -53,7 +54,14 @@ from stein_ext.learned.training import TrainingCurves
 from stein_ext.models import BernoulliRBM, GaussBernRBM, Ising, score_from_log_prob
 from stein_ext.particles import NotArrivedError, ksd_descent, svgd
 from stein_ext.readers import read_array, read_draws, read_stan, read_text
-from stein_ext.readers.samplers import from_arviz, from_cmdstanpy, from_emcee, from_numpyro, from_pymc, from_pyro
+from stein_ext.readers.samplers import (
+    from_arviz,
+    from_cmdstanpy,
+    from_emcee,
+    from_numpyro,
+    from_pymc,
+    from_pyro,
+)
 from stein_ext.selection import Compression, compress, stein_weights, thin
 
 _stored.install()
@@ -67,6 +75,7 @@ __all__ = [
     "AutocorrelationWarning",
     "BackendWarning",
     "BernoulliRBM",
+    "Comparison",
     "Compression",
     "CriticResult",
     "Draws",
@@ -83,6 +92,7 @@ __all__ = [
     "Matern52",
     "ModeWeightResult",
     "NotArrivedError",
+    "ParameterSummary",
     "Radial",
     "RelativeResult",
     "Report",
@@ -91,12 +101,14 @@ __all__ = [
     "ScalingWarning",
     "SteinTerms",
     "SteinTestResult",
+    "Summary",
     "Tilted",
     "TrainingCurves",
     "Whitened",
     "__version__",
     "aggregated_ksd_test",
     "check",
+    "compare",
     "compress",
     "cumulative_ksd",
     "discrete_ksd_squared",
@@ -106,6 +118,7 @@ __all__ = [
     "from_arviz",
     "from_cmdstanpy",
     "from_emcee",
+    "from_log_prob",
     "from_numpyro",
     "from_pymc",
     "from_pyro",
@@ -135,6 +148,7 @@ __all__ = [
     "stein_operator",
     "stein_terms",
     "stein_weights",
+    "summary",
     "svgd",
     "thin",
     "types",

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -195,6 +196,11 @@ def assert_witness(target, kernel, x, s, at):
     attraction, repulsion = (term.detach() for term in oracle.witness_terms(kernel, x, s, at))
     size = (attraction.abs() + repulsion.abs()).mean(1)
     oracle.assert_dense(target(se.witness, x, s, kernel, at=at), (attraction + repulsion).mean(1), size)
+
+
+def library(name):
+    """`.ci/samplers` installs them all, and skips none."""
+    return __import__(name) if os.environ.get("STEIN_EXT_ALL_SAMPLERS") else pytest.importorskip(name)
 
 
 def import_pyro():

@@ -36,13 +36,16 @@ def test_the_sampler_walk_through(walk_through):
     assert names["before"].verdict == "fail"
     assert names["before"].findings[0].kind == "scale"
     assert names["after"].pvalue > 0.005
+    assert (names["rough"].verdict, names["rough"].findings[0].name) == ("fail", "log tau")
+    assert names["comparison"].ranking[0] == "with Metropolis"
     # With the schools' own effects integrated out, the posterior of mu and tau fits on a grid.
     mu, tau = torch.meshgrid(torch.linspace(-25, 35, 601), torch.linspace(0.01, 39.99, 2000), indexing="ij")
     fits = torch.distributions.Normal(mu[..., None], names["error"].hypot(tau[..., None])).log_prob(names["effect"])
     weights = (fits.sum(2) - (mu**2 + tau**2) / 50).double().flatten().softmax(0)
-    truth, estimate = weights @ torch.stack([mu, tau], 2).flatten(0, 1).double(), names["estimate"]
-    assert ((estimate.mean - truth).abs() < 4 * estimate.standard_error).all()
-    assert (estimate.standard_error < estimate.plain_standard_error / 3).all()
+    for name, values in ("mu", mu), ("tau", tau):
+        row, truth = names["table"][name], weights @ values.flatten().double()
+        assert abs(row.mean - truth) < 4 * row.standard_error
+        assert row.standard_error < row.plain_standard_error / 3
 
 
 @pytest.mark.exhaustive

@@ -15,7 +15,8 @@ def check(options: argparse.Namespace) -> int:
     if options.plot:
         importlib.import_module("stein_ext.plot")  # so that a missing matplotlib is said at once
     draws, _ = read_sample(options, [options.html, options.plot])
-    report = se.check(draws, alpha=options.alpha, generator=torch.Generator().manual_seed(options.seed))
+    generator = torch.Generator().manual_seed(options.seed)
+    report = se.check(draws, alpha=options.alpha, tolerance=options.tolerance, generator=generator)
     if options.html:
         write_whole(options.html, report.to_html().encode())
     if options.plot:

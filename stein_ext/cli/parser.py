@@ -87,6 +87,7 @@ def build() -> argparse.ArgumentParser:
     add = report.add_argument
     add("--html", type=values.output(".html", ".htm"), metavar="FILE", help="write the report as a page")
     add("--alpha", type=float, default=0.05, help="the level (default 0.05)")
+    add("--tolerance", type=float, metavar="T", help="pass if every |shift| and |log scale| is shown to be within T")
     add("--fail-on-reject", action="store_true", help="exit with 1 on any verdict but a pass")
 
     _add_analysis(commands, "ksd", "measure a sample's kernel Stein discrepancy", "the KSD of each prefix")

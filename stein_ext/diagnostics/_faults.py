@@ -1,7 +1,6 @@
-"""From the check's evidence to parameters and chains by name, with sizes in words."""
+"""From the check's evidence to the parameters and chains that are at fault."""
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +9,7 @@ from scipy.special import stdtr
 from torch import Tensor
 
 from stein_ext._util.spacing import lower_median
-from stein_ext.diagnostics._equations import KINDS, Standard, block_sums
+from stein_ext.diagnostics._equations import KINDS, block_sums
 from stein_ext.diagnostics._evidence import Evidence, View
 from stein_ext.diagnostics._quadratic import cross_factors
 from stein_ext.diagnostics.outcome import Finding
@@ -20,40 +19,24 @@ _POWER_MARGIN = 0.84  # standard errors, for a power of 0.8
 _CANDIDATE_PAIRS, _MOST_PAIRS = 500, 20
 _GROSS_SCALE = 0.35  # the logarithm of a ratio of spreads
 _MOST_COLUMNS_PAIRED = 3000
-_ROWS_PER_COLUMN = 20  # to regress the scores on the points
 _SHORTEST_STAY, _STAY_MARGIN = 15, 5
 
 
-def _sized(evidence: Evidence, view: View, kind: int, k: int) -> tuple[float, str]:
-    """Newton's step on the equation, which is exact for a normal model."""
-    n, name = len(evidence.standard.z), KINDS[kind]
-    mean = view.blocks[:, kind, k].sum().item() / n
-    if name == "location":
-        information = view.equations.information[k].item()
-        size = -mean / information if information > 0 else math.copysign(math.inf, -mean)
-        amount = (
-            f"about {abs(size):.2g} sd "
-            if abs(size) < 10
-            else f"about {abs(size):,.0f} sd "
-            if abs(size) < 1e6
-            else "far "
-        )
-        return size, f"{amount}too {'high' if size > 0 else 'low'}"
-    if name == "scale":
-        size = math.sqrt(max(0.0, 1 - mean / view.equations.slopes[k].item()))
-        return size, _spread_in_words(size)
-    size = mean * math.sqrt(n) / (view.blocks[:, kind, k] - mean * evidence.block_size).norm().clamp(min=1e-300).item()
-    if name == "skew":
-        return size, f"skewed too far to the {'right' if size > 0 else 'left'}"
-    return size, f"tails too {'heavy' if size > 0 else 'light'}"
+class Fault(NamedTuple):
+    """As the equations show it."""
+
+    columns: tuple[int, ...]  # one; a pair; or none, for all of them
+    kind: str
+    value: float  # positive for too high, too wide, a long right tail or heavy tails
+    pvalue: float
+    weight: float  # the equation's mean over its spread, which is roughly in standard deviations
+    is_conditional: bool = False  # on the other parameters
 
 
-def _spread_in_words(ratio: float) -> str:
-    if ratio == 0:
-        return "its scores point away from its centre"
-    if 0.5 < ratio < 2:
-        return f"about {abs(ratio - 1):.0%} too {'wide' if ratio > 1 else 'narrow'}"
-    return f"about {max(ratio, 1 / ratio):,.{int(0.1 < ratio < 10)}f} times too {'wide' if ratio > 1 else 'narrow'}"
+def _scale_ratios(evidence: Evidence, view: View) -> Tensor:
+    """Newton's step on the equations of scale."""
+    means = view.blocks[:, 1].sum(0) / len(evidence.standard.z)
+    return (1 - means / view.equations.slopes).clamp(min=1e-300).sqrt()
 
 
 def strengths(evidence: Evidence) -> Tensor:
@@ -76,54 +59,41 @@ def relative_sizes(evidence: Evidence, alpha: float) -> Tensor:
     ).amax(0)
 
 
-def parameter_findings(evidence: Evidence, run: Draws, level: float) -> list[Finding]:
-    """At most one for each parameter."""
-    each = strengths(evidence)
+def _of_parameters(evidence: Evidence, level: float) -> list[Fault]:
+    """At most one for each."""
+    each, n = strengths(evidence), len(evidence.standard.z)
     best, which = each.amax((0, 1)), torch.stack([view.t.abs().amax(0) for view in evidence.views]).argmax(0)
-    pvalues, ranked = evidence.joint.pvalues(best), []
+    pvalues, found = evidence.joint.pvalues(best), []
+    are_gross = [_scale_ratios(evidence, view).log().abs() > _GROSS_SCALE for view in evidence.views]
     for k in (pvalues <= level).nonzero()[:, 0].tolist():
-        index = int(which[k])
-        view = evidence.views[index]
+        index, pvalue = int(which[k]), pvalues[k].item()
         if not evidence.standard.z[:, k].any():
-            ranked.append((math.inf, Finding(run._labels[k], "stuck", 1.0, pvalues[k].item(), "never moves")))
+            found.append(Fault((k,), "stuck", 1.0, pvalue, math.inf))
             continue
-        # Gross errors all reach the standardised sums' ceiling, so the error's size picks the kind and the order.
-        own = evidence.joint.pvalues(each[index, :, k].contiguous())
-        excess = _t_of(view.blocks[:, :, k]).abs() * (own <= own.min())
-        kind = int(excess.argmax())
-        if kind > 1 and own[1] <= level and abs(math.log(_sized(evidence, view, 1, k)[0] + 1e-300)) > _GROSS_SCALE:
+        # Gross errors all reach the standardised sums' ceiling, so the error's size picks the kind.
+        own, t = evidence.joint.pvalues(each[index, :, k].contiguous()), _t_of(evidence.views[index].blocks[:, :, k])
+        kind = int((t.abs() * (own <= own.min())).argmax())
+        if kind > 1 and own[1] <= level and are_gross[index][k]:
             kind = 1  # which distorts the other equations of shape
-        size, words = _sized(evidence, view, kind, k)
-        ranked.append((excess.max().item(), Finding(run._labels[k], KINDS[kind], size, pvalues[k].item(), words)))
-    return [finding for _, finding in sorted(ranked, key=lambda pair: (pair[1].pvalue, -pair[0]))]
+        value = t[kind].item() * (-1 if kind < 2 else 1)
+        weight = abs(value) * math.sqrt((1 + 2 * evidence.memory[k].item()) / n)
+        found.append(Fault((k,), KINDS[kind], value, pvalue, weight, not index and len(pvalues) > 1))
+    return found
 
 
 def _t_of(blocks: Tensor) -> Tensor:
     return (blocks.sum(0) / (blocks - blocks.mean(0)).norm(dim=0)).nan_to_num_(0, 1e100, -1e100)
 
 
-def overall_finding(evidence: Evidence, level: float) -> list[Finding]:
-    equations, pvalue = evidence.views[0].equations, evidence.joint.part_pvalues["overall scale"]
-    if pvalue > level or len(equations.slopes) == 1:
-        return []
-    ratios = (1 - equations.by_chain[:, 1].sum(0) / len(evidence.standard.z) / equations.slopes).clamp(min=0).sqrt()
+def _of_all(evidence: Evidence, level: float) -> list[Fault]:
+    ratios, pvalue = _scale_ratios(evidence, evidence.views[0]), evidence.joint.part_pvalues["overall scale"]
     size = ratios.median().item()
-    if abs(size - 1) < abs(ratios.mean().item() - 1) / 2:  # a few parameters make it
+    if pvalue > level or len(ratios) == 1 or abs(size - 1) < abs(ratios.mean().item() - 1) / 2:  # if a few make it
         return []
-    return [Finding("all parameters", "scale", size, pvalue, _spread_in_words(size).replace("its", "the"))]
+    return [Fault((), "scale", size - 1, pvalue, min(1.0, abs(math.log(size))), True)]
 
 
-def _implied_covariance(standard: Standard) -> Tensor | None:
-    """That of the normal model whose scores are nearest to these."""
-    (n, d), z = standard.z.shape, standard.z - standard.z.mean(0)
-    if n < _ROWS_PER_COLUMN * d:
-        return None
-    slopes, failed = torch.linalg.solve_ex(z.T @ z, -z.T @ standard.scores)
-    root, indefinite = torch.linalg.cholesky_ex((slopes + slopes.T) / 2)
-    return None if failed or indefinite else torch.cholesky_inverse(root)
-
-
-def pair_findings(evidence: Evidence, run: Draws, level: float) -> list[Finding]:
+def _of_pairs(evidence: Evidence, run: Draws, level: float) -> list[Fault]:
     """The pairs whose own equations pass Hoeffding's bound over all pairs, where the cross moments reject."""
     (n, d), pvalue = run.rows.shape, evidence.joint.part_pvalues.get("dependence", 1.0)
     if pvalue > level or d > _MOST_COLUMNS_PAIRED:
@@ -131,41 +101,20 @@ def pair_findings(evidence: Evidence, run: Draws, level: float) -> list[Finding]
     s, f = cross_factors(evidence.standard)
     moments = (s.T @ f / n).fill_diagonal_(0)
     places = moments.abs().flatten().topk(min(d * (d - 1), _CANDIDATE_PAIRS)).indices
-    findings: dict[frozenset[int], Finding] = {}
-    implied, inflation = None, evidence.views[0].inflation[:2].max().item()
+    found: dict[frozenset[int], Fault] = {}
+    inflation = evidence.views[0].inflation[:2].max().item()
     for a, b in (divmod(place, d) for place in places.tolist()):
-        sums = block_sums(s[:, a] * f[:, b], evidence.block_size)
+        sums, moment = block_sums(s[:, a] * f[:, b], evidence.block_size), moments[a, b].item()
         bound = 2 * d * (d - 1) * math.exp(-((sums.sum() / sums.norm()).nan_to_num().item() ** 2) / 2 / inflation)
-        if bound > level or frozenset((a, b)) in findings:
-            continue
-        implied = implied if findings else _implied_covariance(evidence.standard)
-        words = f"depends wrongly on {run._labels[b]}"
-        if implied is not None:
-            has = torch.corrcoef(evidence.standard.z[:, [a, b]].T)[0, 1].item()
-            wanted = (implied[a, b] / (implied[a, a] * implied[b, b]).sqrt()).item()
-            ratio = (evidence.standard.z[:, a].var() / implied[a, a]).sqrt().item()
-            if abs(has - wanted) > 0.02:
-                has, wanted = round(has, 2) + 0, round(wanted, 2) + 0  # not -0.00
-                words = f"correlation with {run._labels[b]} is {has:.2f}, where the model's is about {wanted:.2f}"
-            words += f"; {_spread_in_words(ratio)}" if abs(math.log(ratio)) > 0.2 else ""
-        findings[frozenset((a, b))] = Finding(
-            run._labels[a], "correlation", moments[a, b].item(), max(pvalue, bound), words
-        )
-        if len(findings) == _MOST_PAIRS:
+        if bound <= level:
+            found.setdefault(frozenset((a, b)), Fault((a, b), "correlation", moment, max(pvalue, bound), abs(moment)))
+        if len(found) == _MOST_PAIRS:
             break
-    return list(findings.values())
+    return list(found.values())
 
 
-def faults(evidence: Evidence, run: Draws, level: float) -> list[Finding]:
-    """The findings about parameters, worst first."""
-    singles = parameter_findings(evidence, run, level) + overall_finding(evidence, level)
-    if pairs := pair_findings(evidence, run, level):
-        # Where correlations are wrong, a parameter can be too wide given the others and too narrow by itself.
-        singles = [
-            replace(each, description=f"{each.description}, given the others") if each.kind == "scale" else each
-            for each in singles
-        ]
-    return sorted(singles + pairs, key=lambda finding: finding.pvalue)
+def faults(evidence: Evidence, run: Draws, level: float) -> list[Fault]:
+    return _of_parameters(evidence, level) + _of_all(evidence, level) + _of_pairs(evidence, run, level)
 
 
 def blame(evidence: Evidence) -> Tensor:

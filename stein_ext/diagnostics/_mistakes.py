@@ -11,7 +11,7 @@ from torch import Tensor
 from stein_ext.dependence.memory import MOST_CENTRED_CHAINS
 from stein_ext.diagnostics._equations import Standard, soft
 from stein_ext.diagnostics._evidence import Evidence
-from stein_ext.diagnostics._findings import Stay
+from stein_ext.diagnostics._faults import Stay
 from stein_ext.draws import Draws
 
 _LEAST_ESS, _LEAST_ESS_PER_CHAIN = 25, 7

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from stein_ext._util.warn import recorded
+from stein_ext.diagnostics._sizing import Sizer
 from stein_ext.diagnostics.outcome import Finding, ModeSummary
 from stein_ext.diagnostics.report import Report
 from stein_ext.draws import Draws
@@ -26,18 +27,19 @@ def _has_one_mode(model: Any) -> bool:
 
 
 def with_modes(
-    report_at: Callable[[float], Report],
+    judge: Callable[[float, Sizer | None], Report],
+    sizer: Sizer,
     run: Draws,
     alpha: float,
     generator: torch.Generator | None,
     is_asked_for: bool,
 ) -> Report:
-    """`report_at` gives the rest of the check, at a level."""
+    """`judge` gives the rest of the check, at a level."""
     if _has_one_mode(known_log_prob(run) if run._space is None else run._space.model):
-        return replace(report_at(alpha), modes=())
+        return replace(judge(alpha, sizer), modes=())
 
     def without(cause: str) -> Report:
-        report = report_at(alpha)
+        report = judge(alpha, sizer)
         return replace(report, notes=(*report.notes, f"there was no search for other modes, since {cause}"))
 
     if len(run.rows) < FEWEST_POINTS:
@@ -48,12 +50,14 @@ def with_modes(
         with recorded(silently=True):  # the rest of the check says more about how the chains are laid out
             result = mode_weight_test(run._with(_has_chain_axis=True), alpha=alpha * _SHARE, generator=generator)
     except OneModeError:
-        return replace(report_at(alpha), modes=())
+        return replace(judge(alpha, sizer), modes=())
     except (ValueError, RuntimeError) as error:
         if is_asked_for:
             raise
         return without(f"the log density failed away from the draws ({str(error).splitlines()[0][:200]})")
-    report, pvalue = report_at(alpha * (1 - _SHARE)), min(1.0, result.pvalue / _SHARE)
+    # Sizes are found near the draws, and would miss what wrong weights do.
+    report = judge(alpha * (1 - _SHARE), None if result.reject else sizer)
+    pvalue = min(1.0, result.pvalue / _SHARE)
     modes = tuple(ModeSummary(tuple(place), *shares) for place, *shares in zip(*result.details().values(), strict=True))
     report = replace(report, alpha=alpha, pvalue=min(report.pvalue / (1 - _SHARE), pvalue), modes=modes)
     if not result.reject:
@@ -64,4 +68,6 @@ def with_modes(
     shares = f"has {mode.share:.1%} of the draws, but {mode.model_share:.1%} of the model's mass"
     description = f"{shares}, at {describe_point(mode.location)}"
     finding = Finding(f"mode {index}", "mode", mode.share - mode.model_share, pvalue, description)
-    return replace(report, verdict="fail", findings=(finding, *report.findings))
+    # Between far modes, that is the shift of the mean.
+    is_small = finding.size**2 < (report.tolerance or 0) ** 2 * mode.model_share * (1 - mode.model_share)
+    return replace(report, verdict="inconclusive" if is_small else "fail", findings=(finding, *report.findings))

@@ -2,8 +2,8 @@
 
 import itertools
 import math
-import textwrap
 
+from stein_ext._util.display import Table, aligned, number, wrapped
 from stein_ext.diagnostics.outcome import Outcome, ParameterSummary
 
 MOST_FINDINGS, _MOST_PARAMETERS, _MOST_CHAINS = 10, 10, 12
@@ -14,11 +14,13 @@ _BLIND_SPOT = (
 _LESSER_BLIND_SPOT = "No test sees a mode that the search missed, nor a mistake in the model itself."
 
 
-def number(value: float, layout: str) -> str:
-    return "-" if math.isnan(value) else format(value, layout)
-
-
 def headline(report: Outcome) -> str:
+    if report.tolerance is not None:
+        return {
+            "pass": "every mean and spread is within the tolerance of {:g}",
+            "fail": "the draws are off by more than the tolerance of {:g}",
+            "inconclusive": "the draws are not shown to be within the tolerance of {:g}, which is not a pass",
+        }[report.verdict].format(report.tolerance)
     if report.verdict == "inconclusive":
         return "these chains cannot be judged, which is not a pass"
     words = "no evidence against the sampler" if report.passed else "the draws do not come from the model"
@@ -49,6 +51,9 @@ def _limits(report: Outcome) -> list[str]:
         return []
     blind_spot = _BLIND_SPOT if report.modes is None else _LESSER_BLIND_SPOT
     blind_spot = "The search found no second mode. " * (report.modes == ()) + blind_spot
+    if report.tolerance is not None:
+        differs = f"The draws do differ from the model (p = {report.pvalue:.3g}). " * (report.pvalue <= report.alpha)
+        return [f"{differs}The tolerance says nothing of correlations, skew or tails.", blind_spot]
     typical, hardest = (f"{shift:.2g} sd" for shift in report.detectable_shift)
     if not math.isfinite(report.detectable_shift[1]):
         return ["With so few effective draws, even a large shift of a mean could have gone unseen.", blind_spot]
@@ -56,17 +61,45 @@ def _limits(report: Outcome) -> list[str]:
     return [f"A shift of one mean by about {typical} would probably have been seen{exception}.", blind_spot]
 
 
+def has_sizes(report: Outcome) -> bool:
+    return any(map(_largest_error, report.parameters))
+
+
+def _largest_error(each: ParameterSummary) -> float:
+    """Of the finite ends of its intervals."""
+    ends = (*each.shift_interval, *(math.log(end) for end in each.scale_interval if end))
+    return max((abs(end) or 1e-300 for end in ends if math.isfinite(end)), default=0)
+
+
 def worst_parameters(report: Outcome, count: int = _MOST_PARAMETERS) -> list[ParameterSummary]:
     """Those that a finding names come first."""
     ranks = {finding.name: rank for rank, finding in reversed(list(enumerate(report.findings)))}
-    return sorted(report.parameters, key=lambda each: (ranks.get(each.name, math.inf), -each.evidence))[:count]
+
+    def order(each: ParameterSummary) -> tuple[float, float]:
+        error = each.evidence if report.tolerance is None else _largest_error(each) or math.inf
+        return ranks.get(each.name, math.inf), -error
+
+    return sorted(report.parameters, key=order)[:count]
 
 
-def tables(report: Outcome) -> list[list[list[str]]]:
-    """Each begins with its header."""
-    parameters = [["Parameter", "Evidence", "R-hat", "ESS"]]
+def _size(value: float, interval: tuple[float, float], floor: float, sign: str) -> str:
+    def figure(value: float) -> str:
+        return format(round(value, 2) + 0, f"{sign}.2f") if abs(value) < 10 else f"{value:{sign}.3g}"
+
+    low, high = interval
+    if math.isinf(high):
+        return "-" if low == floor else f"over {figure(low)}"
+    return f"under {figure(high)}" if low == floor else f"{figure(value)} ± {(high - low) / 2:.2f}"
+
+
+def tables(report: Outcome) -> list[Table]:
+    is_shown = [True, *[has_sizes(report)] * 2, True, True, True]
+    parameters = [["Parameter", "Shift", "Scale", "Evidence", "R-hat", "ESS"]]
     for each in worst_parameters(report):
-        parameters.append([each.name, f"{each.evidence:.2f}", number(each.rhat, ".3f"), number(each.ess, ",.0f")])
+        sizes = _size(each.shift, each.shift_interval, -math.inf, "+"), _size(each.scale, each.scale_interval, 0, "")
+        mixing = number(each.rhat, ".3f"), number(each.ess, ",.0f")
+        parameters.append([each.name, *sizes, f"{each.evidence:.2f}", *mixing])
+    parameters = [list(itertools.compress(row, is_shown)) for row in parameters]
     rows = [[f"mode {k}", f"{mode.share:.1%}", f"{mode.model_share:.1%}"] for k, mode in enumerate(report.modes or ())]
     modes = [[["Mode", "Draws", "Model"], *rows]] if rows else []
     has_divergences = report.chains[0].divergences is not None
@@ -87,30 +120,12 @@ def tables(report: Outcome) -> list[list[list[str]]]:
 def legend(report: Outcome) -> str:
     hidden = len(report.parameters) > _MOST_PARAMETERS
     shown = f" Shown are the {_MOST_PARAMETERS} worst of {len(report.parameters):,} parameters." if hidden else ""
-    return f"Evidence above 1 fails the check by itself.{shown}"
-
-
-def printable(words: str) -> str:
-    """A name cannot add a line, or steer a terminal."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in words)
+    sizes = "Shift is the mean's error, in the model's sds, and scale the sd over the model's. " * has_sizes(report)
+    verdict = "fails the check by itself" if report.tolerance is None else "shows an error, however small"
+    return f"{sizes}Evidence above 1 {verdict}.{shown}"
 
 
 def text(report: Outcome) -> str:
-    def wrapped(words: str, bullet: str = "") -> str:
-        return textwrap.fill(
-            printable(words),
-            110,
-            initial_indent=bullet,
-            subsequent_indent=" " * len(bullet),
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
-
-    def aligned(table: list[list[str]]) -> list[str]:
-        rows = [[printable(cell) for cell in row] for row in table]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return ["  ".join(["", row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
-
     sections = [
         [f"{report.verdict.upper()}: {headline(report)}", overview(report)],
         [wrapped(f"{finding} (p = {finding.pvalue:.2g})", "  - ") for finding in report.findings[:MOST_FINDINGS]],

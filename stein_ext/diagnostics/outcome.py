@@ -13,8 +13,8 @@ class Finding:
 
     | `kind` | `size` |
     |---|---|
-    | `"location"` | The sample's mean less the model's, in standard deviations |
-    | `"scale"` | The sample's standard deviation over the model's |
+    | `"location"` | The parameter's `shift`; or else its bound, or NaN |
+    | `"scale"` | Likewise its `scale` |
     | `"skew"`, `"tails"` | The standardised equation: positive for a long right tail, or for heavy tails |
     | `"correlation"` | That of the parameter's score with another parameter, which should be zero |
     | `"stuck"` | The share of the draws for which it stands still |
@@ -24,7 +24,7 @@ class Finding:
 
     name: str
     kind: str
-    size: float
+    size: float = field(compare=False)  # since NaN is unequal to itself
     pvalue: float
     description: str
 
@@ -42,10 +42,18 @@ class ChainSummary:
 
 @dataclass(frozen=True)
 class ParameterSummary:
+    """`shift` is the sample's mean less the model's, in the model's marginal standard deviations, and `scale` is the
+    sample's standard deviation over the model's. Either is NaN where it cannot be told. Their intervals are at 95%. One
+    with an open end gives a bound, where only that is known."""
+
     name: str
     rhat: float  # NaN where it is undefined
     ess: float
     evidence: float  # its largest standardised equation, over the size at which that alone would fail the check
+    shift: float = field(default=math.nan, compare=False)  # since NaN is unequal to itself
+    scale: float = field(default=math.nan, compare=False)
+    shift_interval: tuple[float, float] = (-math.inf, math.inf)
+    scale_interval: tuple[float, float] = (0.0, math.inf)
 
 
 @dataclass(frozen=True)
@@ -71,6 +79,7 @@ class Outcome:
     detectable_shift: tuple[float, float]
     modes: tuple[ModeSummary, ...] | None = None  # None without a log density, and empty if it showed only one
     notes: tuple[str, ...] = ()  # what was found about the rows and the model, and allowed for
+    tolerance: float | None = None  # by which the verdict was given, in place of the p-value
 
     @property
     def passed(self) -> bool:

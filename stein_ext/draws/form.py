@@ -26,10 +26,10 @@ class Form(NamedTuple):
         """Views of (..., d) rows, by name."""
         if self.shapes is None:
             return {"": rows}
-        parts = rows.split([math.prod(shape) for shape in self.shapes.values()], -1)
+        ends = itertools.accumulate(map(math.prod, self.shapes.values()))
         return {
-            name: part.reshape((*rows.shape[:-1], *shape))
-            for (name, shape), part in zip(self.shapes.items(), parts, strict=True)
+            name: rows[..., end - math.prod(shape) : end].reshape((*rows.shape[:-1], *shape))
+            for (name, shape), end in zip(self.shapes.items(), ends, strict=True)
         }
 
     def points(self, rows: Tensor) -> Any:

@@ -55,6 +55,8 @@ class Draws:
     _scores: Tensor | None = None
     _form = Form()
     _has_chain_axis = False
+    _coordinates: export.Coordinates | None = None
+    _lent: tuple[str, ...] = ()  # the fields that an adapter took from another library, which a pickle leaves out
     _is_unbounded = False  # by the word of a model that another rank holds
     _space: Any = None  # the map from a bounded model's own points, if the rows are their images
     _places: Tensor | None = None  # of the rows in the table that they came from, where those are others
@@ -77,7 +79,9 @@ class Draws:
             raise TypeError(f"constrain must be a function of the points, not {type(constrain).__name__}")
         self._read(x, score, Reading(chains))
         self._learn(x, names=names, weights=weights, divergences=divergences, log_prob=log_prob)
-        self.from_stan, self.constrain = from_stan or self.from_stan, constrain or self.constrain
+        self.from_stan = from_stan or self.from_stan
+        if constrain is not None:
+            self.constrain, self._lent = constrain, tuple(name for name in self._lent if name != "constrain")
 
     def __new__(cls, *fields: Any, **_: Any) -> "Draws":
         draws = object.__new__(cls)
@@ -97,6 +101,7 @@ class Draws:
             if score is not None:
                 self._scores = None if values is None else x._scores_from(values, reading)
                 self.model, self.log_prob = model, self.log_prob if model is None else None
+                self._lent = tuple(name for name in self._lent if name != "model")
             return
         if is_distribution(model) and len(shape := getattr(model, "event_shape", ())) > 1:
             reading = Reading(reading.chains, len(shape), reading.name, reading.score_name)
@@ -172,7 +177,7 @@ class Draws:
 
     def to_arviz(self) -> Any:
         """The same as a `DataTree` with a `posterior`, or as `InferenceData` for an ArviZ before 1.0."""
-        return export.data_tree(self._variables(), self.lengths, self.weights)
+        return export.data_tree(self._variables(), self.lengths, self.weights, self._coordinates)
 
     def _variables(self) -> dict[str, Tensor]:
         return export.variables(self.rows, self._form, self.names, self.constrain)
@@ -187,12 +192,15 @@ class Draws:
         return f"<Draws: {n:,} rows of {d:,} columns{chains}, with {held}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_form": tuple(self._form)}  # so that torch.load need allow no other class
+        state = vars(self) | dict.fromkeys(self._lent) | {"_form": tuple(self._form)}  # torch.load needs no other class
+        return state | ({"_recorded": self._variables()} if "constrain" in self._lent else {})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         stored = {"_divergences": "divergences", "_dropped_columns": "dropped_columns"}  # in the second layout
         vars(self).update({stored.get(name, name): value for name, value in state.items()})
         self._form = Form(*self._form)
+        if recorded := vars(self).pop("_recorded", None):
+            self.constrain = export.Recorded(self.rows, recorded)
 
     # The rest is for the package's own methods.
 

@@ -8,6 +8,7 @@ from stein_ext._util.spacing import robust_centre
 from stein_ext.draws import Draws
 
 _DEEPEST = 150.0  # a normal coordinate at 12 standard deviations
+_MOST_JOINED_CHAINS, _LONG_STRETCH = 16, 3
 
 
 def wild_rows(draws: Draws) -> Tensor:
@@ -23,14 +24,30 @@ def wild_rows(draws: Draws) -> Tensor:
     return depths > bar
 
 
+def _first_of(draws: Draws, is_wild: Tensor) -> tuple[int, int]:
+    """Its chain, and its place there."""
+    row = int(is_wild.nonzero()[0])
+    chain = int(np.searchsorted(draws._ends, row, "right"))
+    return chain, row - draws._ends[chain] + draws.lengths[chain]
+
+
+def _stretches(is_wild: Tensor) -> int:
+    return int(is_wild[0]) + int((is_wild[1:] & ~is_wild[:-1]).sum())
+
+
+def is_warm_up(draws: Draws, is_wild: Tensor) -> bool:
+    """They begin a chain, or come in long stretches, as those of independent draws do not."""
+    count = _stretches(is_wild)
+    begins = _first_of(draws, is_wild)[1] == 0 and count <= max(_MOST_JOINED_CHAINS, 2 * len(draws.lengths))
+    return begins or int(is_wild.sum()) > _LONG_STRETCH * count
+
+
 def wild_draws(draws: Draws, is_wild: Tensor) -> list[str]:
-    rows = is_wild.nonzero()[:, 0].tolist()
-    if not rows:
+    if not (count := int(is_wild.sum())):
         return []
-    chain = int(np.searchsorted(draws._ends, rows[0], "right"))
-    first = rows[0] - draws._ends[chain] + draws.lengths[chain]
+    (chain, first), words = _first_of(draws, is_wild), f"the model has almost no mass at {count:,} of the draws"
+    words += f", from draw {first:,} of chain {chain} on."
+    if not is_warm_up(draws, is_wild):
+        return [f"{words} They are scattered, so whatever made them reaches too far, as a fit that is too wide does."]
     cause = "warm-up seems to be left in: " if first == 0 else ""
-    return [
-        f"{cause}the model has almost no mass at {len(rows):,} of the draws, from draw {first:,} of chain {chain} on. "
-        "Drop any warm-up and initial points, and pass the chains separately."
-    ]
+    return [f"{cause}{words} Drop any warm-up and initial points, and pass the chains separately."]

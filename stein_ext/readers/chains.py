@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from stein_ext.draws import Draws
+from stein_ext.draws.export import Recorded
 from stein_ext.types import File
 
 
@@ -35,8 +36,13 @@ def join(paths: Sequence[File], parts: Sequence[Draws]) -> Draws:
     for part in parts:
         places.append(start + (torch.arange(len(part.rows)) if part._places is None else part._places))
         start += len(part.rows)
+    rows, recorded = torch.cat([part.rows for part in parts]), [part._variables() for part in parts if part.constrain]
+    shapes = [{name: values.shape[1:] for name, values in each.items()} for each in recorded]
+    are_alike = len(shapes) == len(parts) and all(each == shapes[0] for each in shapes)
+    variables = {name: torch.cat([each[name] for each in recorded]) for name in shapes[0]} if are_alike else None
     return named._with(
-        rows=torch.cat([part.rows for part in parts]),
+        rows=rows,
+        constrain=Recorded(rows, variables) if variables else None,
         _scores=None if first._scores is None else torch.cat([part.scores for part in parts]),
         lengths=lengths,
         divergences=counts if len(counts) == len(lengths) else None,

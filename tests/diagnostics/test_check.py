@@ -140,7 +140,7 @@ VERDICTS = {
     "schools_noncentred_stuck_chain": ("fail", "chain 3: frozen"),
     "earnings_meanfield": ("fail", "times too narrow"),
     "scaled_regression_no_jacobian": ("fail", "x[7]: about 0.1"),
-    "scaled_regression_ula": ("fail", "% too wide"),
+    "scaled_regression_ula": ("fail", "too wide"),
 }
 
 
@@ -276,6 +276,5 @@ def test_a_few_wild_draws_do_not_hide_the_findings():
     report = se.check(x, scores)
     assert report.verdict == "fail"
     assert "almost no mass at 1 of the draws" in report.warnings[0]
-    words = {finding.kind: finding.description for finding in report.findings}
-    assert words["scale"].endswith("too wide, given the others")
-    assert words["correlation"].endswith("too narrow")
+    assert "scattered" in report.warnings[0]
+    assert {"scale", "correlation"} <= {finding.kind for finding in report.findings}

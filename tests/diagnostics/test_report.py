@@ -58,7 +58,10 @@ def test_json_and_pickles(report):
 def test_the_picture(report):
     figure = report.plot()
     figure.draw_without_rendering()
-    evidence, *_, blame = figure.axes
+    shifts, _, evidence, *_, blame, divergences = figure.axes
+    points = [line.get_xdata()[0] for line in shifts.lines if line.get_marker() == "o"]
+    assert sorted(points) == sorted(each.shift for each in report.parameters)
+    assert [bar.get_width() for bar in divergences.patches] == [0, 2, 0, 5]
     assert sorted(bar.get_width() for bar in evidence.patches) == sorted(each.evidence for each in report.parameters)
     assert sum(bar.get_width() for bar in blame.patches) == pytest.approx(100)
     se.check(torch.ones(4, 9, 2), torch.neg).plot().draw_without_rendering()

@@ -38,6 +38,10 @@ def side_by_side(value):
     return torch.cat([leaf.reshape(len(leaf), -1) for leaf in leaves], 1)
 
 
+def log_density(point):
+    return -sum(leaf.square().sum() for leaf in torch.utils._pytree.tree_leaves(point))
+
+
 def lines(ax):
     return [torch.as_tensor(line.get_xydata()) for line in ax.lines]
 
@@ -60,6 +64,8 @@ FUNCTIONS = {
     "compress": partial(se.compress, m=5),
     "stein_weights": partial(se.stein_weights, tolerance=0.5),
     "expectation": lambda *given: se.expectation(ROWS.sin(), *given, method="polynomial").standard_error,
+    "summary": lambda *given: sorted(se.summary(*given).values()),
+    "from_log_prob": lambda x, *_: se.from_log_prob(x, log_density).scores.sum(0),
     "stein_operator": partial(se.stein_operator, critic=torch.tanh),
     "lsd": partial(se.lsd, critic=torch.tanh),
     "AffineCritic": lambda *given: se.AffineCritic.fit(*given).matrix,
@@ -184,6 +190,8 @@ def test_every_function(form, in_chains):
     for name, function in (FUNCTIONS | (OF_MODELS if form.endswith("function") else {})).items():
         if (is_bare and name in OF_BATCHES) or (name == "check" and "log density" in form):
             continue
+        if name == "summary" and form not in ("NumPy", "a frame", "a dict and a function", "text files", "a Dataset"):
+            continue  # it is slow, and takes its sample as expectation does
         if name == "mode_weight_test" and not in_chains and ("file" in form or form == "an archive"):
             continue  # a file is a chain
         if name in OF_MODELS and in_chains and "dict" in form:

@@ -5,7 +5,6 @@ own log density, and `check` then holds the Jacobians to the draws.
 """
 
 import json
-import os
 import pickle
 import subprocess
 import sys
@@ -13,7 +12,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from cases import import_pyro
+from cases import import_pyro, library
 
 import stein_ext as se
 from stein_ext import cli
@@ -21,10 +20,6 @@ from stein_ext import cli
 xarray = pytest.importorskip("xarray")
 pytestmark = pytest.mark.filterwarnings("ignore")  # the libraries' own
 Y, COUNTS = np.array([0.3, 1.9, -0.4, 1.1, 2.5, 0.8]), np.array([3, 5, 2])
-
-
-def library(name):
-    return __import__(name) if os.environ.get("STEIN_EXT_ALL_SAMPLERS") else pytest.importorskip(name)
 
 
 def assert_scores(draws, log_density, step=1e-5, tolerance=1e-5):
@@ -83,7 +78,13 @@ def test_pymc(pymc_model, sampler):
     assert (draws.names, draws.x.shape, len(draws.divergences)) == (PYMC_NAMES, (2, 1000, 7), 2)
     assert_scores(draws, pymc_density(pymc_model))
     assert_passes(draws)
-    assert torch.equal(se.from_pymc(trace.to_datatree(), pymc_model).score, draws.score)
+    tree = trace if isinstance(trace, xarray.DataTree) else trace.to_datatree()
+    assert torch.equal(se.from_pymc(tree, pymc_model).score, draws.score)
+    few = draws.take(rows := se.thin(draws, m=5)).to_arviz().posterior
+    for name in "mu", "below", "w", "twice":
+        np.testing.assert_allclose(few[name][0], np.concatenate(trace.posterior[name].values)[rows], rtol=1e-6)
+    assert few["mu"]["side"].values.tolist() == ["left", "right"]
+    assert se.summary(draws, variables=["mu", "p"])["p"][:2] == pytest.approx((0.4, 0.2), rel=0.01)
     with pytest.raises(TypeError, match="needs the model"):
         se.from_pymc(trace)
     with pytest.raises(ValueError, match=r"no gradients.*from_pymc"):
@@ -213,7 +214,7 @@ def test_cmdstanpy(tmp_path):
     (tmp_path / "model.stan").write_text(STAN)
     model, data = cmdstanpy.CmdStanModel(stan_file=tmp_path / "model.stan"), {"y": Y, "counts": COUNTS}
     with pytest.raises(ValueError, match="save_diagnostics=True"):
-        se.from_cmdstanpy(model.sample(data, chains=1, seed=0, show_progress=False))
+        se.from_cmdstanpy(plain := model.sample(data, chains=2, seed=0, show_progress=False))
     fit = model.sample(data, chains=2, seed=0, save_diagnostics=True, show_progress=False)
     draws = se.from_cmdstanpy(fit)
     assert draws.names == ("mu[1]", "mu[2]", "log sigma", "logit p", "unconstrained w[1]", "unconstrained w[2]")
@@ -226,10 +227,24 @@ def test_cmdstanpy(tmp_path):
         subprocess.run(
             [*command, "output", "file=lp.csv", "sig_figs=17"], cwd=tmp_path, check=True, capture_output=True
         )
-        return se.read_text(tmp_path / "lp.csv")[0, 0].item()
+        return float((tmp_path / "lp.csv").read_text().split()[-1].split(",")[0])
 
     assert_scores(draws, log_density, tolerance=1e-4)
     assert_passes(draws)
+    live = se.from_cmdstanpy(plain, model, data)
+    assert (live.names, live.divergences) == (draws.names, draws.divergences)
+    torch.testing.assert_close((live.x, live.score), (draws.x, draws.score), atol=1e-3, rtol=1e-3)
+    assert se.summary(live)["w[2]"].mean == pytest.approx(7 / 16, rel=0.002)
+    with pytest.raises(ValueError, match="not this model's"):
+        se.from_cmdstanpy(plain, model, data | {"y": 3 * Y})
+    fits = {"NUTS": live}
+    for method in "pathfinder", "laplace_sample", "variational":
+        fits[method] = se.from_cmdstanpy(getattr(model, method)(data=data, seed=0), model, data)
+        assert_scores(fits[method], log_density, tolerance=1e-4)
+    assert se.compare(fits).ranking[0] == "NUTS"
+    laplace = fits["laplace_sample"]
+    shifts = (laplace.rows.mean(0) - live.rows.mean(0)) / live.rows.std(0)
+    assert [each.shift for each in se.check(laplace).parameters] == pytest.approx(shifts.tolist(), abs=0.15)
 
 
 def test_emcee():

@@ -21,7 +21,7 @@ X = EXPECTED[SECOND]["x"]
 
 
 def assert_holds(got, expected, where=""):
-    """A dict may have gained entries."""
+    """A dict may have gained entries, and so a record's own repr may have gained fields."""
     if isinstance(expected, dict):
         for key, value in expected.items():
             assert_holds(got[key], value, f"{where}/{key}")
@@ -30,6 +30,8 @@ def assert_holds(got, expected, where=""):
             assert_holds(*pair, where)
     elif isinstance(expected, torch.Tensor):
         torch.testing.assert_close(got, expected, msg=lambda text: f"{where}: {text}")
+    elif isinstance(expected, str) and expected.startswith("ParameterSummary("):
+        assert got.startswith(expected[:-1]), where
     else:
         assert got == expected, where
 

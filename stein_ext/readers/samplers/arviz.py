@@ -5,9 +5,11 @@ import re
 from typing import Any
 
 import numpy as np
+import torch
 
 from stein_ext.draws import Draws
-from stein_ext.readers.samplers._variables import Variable, as_draws, evaluated, refuse_discrete
+from stein_ext.draws.export import Recorded
+from stein_ext.readers.samplers._variables import Variable, completed, form_of, refuse_discrete, side_by_side
 from stein_ext.types import File, Score
 
 _ADVICE = (
@@ -33,8 +35,29 @@ def divergent_draws(data: Any) -> np.ndarray | None:
     return by_chain(stats["diverging"]).values if stats is not None and "diverging" in stats else None
 
 
-def labels_of(array: Any) -> list[list[Any]]:
-    return [array[dimension].values.tolist() for dimension in by_chain(array).dims[2:]]
+def _labels(array: Any) -> dict[str, list[Any]]:
+    """Along each of its own dimensions."""
+    found = {str(name): array[name].values for name in array.dims if name not in ("chain", "draw")}
+    return {
+        name: (np.datetime_as_string(labels, "auto") if labels.dtype.kind == "M" else labels).tolist()
+        for name, labels in found.items()
+    }
+
+
+def coordinates_of(posterior: Any) -> dict[str, dict[str, list[Any]]]:
+    return {str(name): _labels(array) for name, array in posterior.items()}
+
+
+def _with_variables(draws: Draws, data: Any, scores: Any = None) -> Draws:
+    """Those of the posterior, but for the unconstrained ones that nutpie adds."""
+    posterior = group_of(data, "posterior")
+    variables = {
+        str(name): torch.tensor(by_chain(array).values).flatten(0, 1)
+        for name, array in posterior.items()
+        if {"chain", "draw"} <= set(array.dims) and array.dtype.kind in "fib" and not str(name).endswith("__")
+    }
+    known: Any = {"coordinates": coordinates_of(posterior), "divergent": divergent_draws(data)}
+    return completed(draws, scores=scores, constrain=Recorded(draws.rows, variables) if variables else None, **known)
 
 
 def from_arviz(data: Any, score: Score | None = None) -> Draws:
@@ -48,7 +71,7 @@ def from_arviz(data: Any, score: Score | None = None) -> Draws:
     >>> from_arviz(xarray.DataTree.from_dict({"posterior": posterior}), torch.neg).names
     ('mu',)
     """
-    return evaluated(draws_in(data, score, True))
+    return completed(draws_in(data, score, True))
 
 
 def draws_in(data: Any, score: Any, needs_scores: bool) -> Draws:
@@ -67,15 +90,16 @@ def draws_in(data: Any, score: Any, needs_scores: bool) -> Draws:
     stored = [stats[name] for name in ("unconstrained_draw", "gradient") if stats is not None and name in stats]
     if score is None and len(stored) == 2 and not any(array.size == 0 or array.isnull().all() for array in stored):
         x, gradient = (by_chain(array).values for array in stored)
-        names = map(str, labels_of(stored[0])[0])
-        variables = [Variable(_with_its_scale(name), "", x[..., k], gradient[..., k]) for k, name in enumerate(names)]
-        return as_draws(variables, divergent_draws(data))
+        names = map(str, *_labels(stored[0]).values())
+        draws = side_by_side([Variable(_with_its_scale(name), "", x[..., k]) for k, name in enumerate(names)])
+        return _with_variables(draws, data, gradient)
     if score is None and needs_scores:
         raise ValueError(f"the data hold no gradients of the log density. {_ADVICE}")
     arrays = {str(name): by_chain(array) for name, array in posterior.items()}
     refuse_discrete([name for name, array in arrays.items() if array.dtype.kind != "f"])
-    variables = [Variable(name, "", array.values, array.values, labels_of(array)) for name, array in arrays.items()]
-    return Draws(as_draws(variables, divergent_draws(data))._with(_scores=None), score)
+    variables = [Variable(name, "", array.values, list(_labels(array).values())) for name, array in arrays.items()]
+    known: Any = {"coordinates": coordinates_of(posterior), "divergent": divergent_draws(data)}
+    return Draws(completed(side_by_side(variables), constrain=form_of(variables).points, **known), score)
 
 
 def _with_its_scale(name: str) -> str:

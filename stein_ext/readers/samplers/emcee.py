@@ -7,7 +7,7 @@ import numpy as np
 from stein_ext._util.inputs import as_count
 from stein_ext.draws import Draws
 from stein_ext.models import is_model
-from stein_ext.readers.samplers._variables import evaluated
+from stein_ext.readers.samplers._variables import completed
 from stein_ext.types import Model
 
 
@@ -33,7 +33,7 @@ def from_emcee(sampler: Any, score: Model, *, discard: int | None = None, thin: 
     if discard + (thin := as_count(thin, "thin")) > steps:
         raise ValueError(f"the sampler has run {steps:,} steps, and discard={discard:,} leaves none")
     x = sampler.get_chain(discard=discard, thin=thin).swapaxes(0, 1).copy()
-    return evaluated(Draws(x, score, _names(getattr(sampler, "parameter_names", None), x.shape[2])))
+    return completed(Draws(x, score, _names(getattr(sampler, "parameter_names", None), x.shape[2])))
 
 
 def _names(places: dict[str, Any] | None, d: int) -> tuple[str, ...] | None:
