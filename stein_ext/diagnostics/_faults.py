@@ -87,7 +87,7 @@ def _t_of(blocks: Tensor) -> Tensor:
 
 def _of_all(evidence: Evidence, level: float) -> list[Fault]:
     ratios, pvalue = _scale_ratios(evidence, evidence.views[0]), evidence.joint.part_pvalues["overall scale"]
-    size = ratios.median().item()
+    size = min(ratios.median().item(), -ratios.neg().median().item(), key=lambda ratio: abs(ratio - 1))
     if pvalue > level or len(ratios) == 1 or abs(size - 1) < abs(ratios.mean().item() - 1) / 2:  # if a few make it
         return []
     return [Fault((), "scale", size - 1, pvalue, min(1.0, abs(math.log(size))), True)]

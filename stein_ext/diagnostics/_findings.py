@@ -92,14 +92,16 @@ def _of_parameter(name: str, k: int, fault: Fault | None, sizes: Sizes, chances:
     return _Ranked(weight, Finding(name, first.kind, first.size, first.pvalue, words))
 
 
-def _of_all(fault: Fault, scales: Measure) -> _Ranked:
-    """It stands for many, and so counts double."""
-    value = scales.value.nanmedian() if scales.value.isnan().double().mean() < 0.5 else torch.tensor(math.nan)
-    if value * fault.value > 0:
-        weight, finding = _sized("all parameters", "scale", Measure(*value.expand(3, 1)), 0, fault.pvalue)
+def _of_all(fault: Fault, scales: Measure) -> list[_Ranked]:
+    """It stands for many, and so counts double. Nothing, if the sizes show that most have no such error."""
+    sign = math.copysign(1, fault.value)
+    if scales.value.isnan().double().mean() >= 0.5:
+        weight, finding = _unsized("all parameters", fault, math.nan)
+    elif (size := (sign * scales.value).nanmedian()) > fault.weight / 3:
+        weight, finding = _sized("all parameters", "scale", Measure(*(sign * size).expand(3, 1)), 0, fault.pvalue)
     else:
-        weight, finding = _unsized("all parameters", fault, value.item())
-    return _Ranked(2 * weight, finding)
+        return []
+    return [_Ranked(2 * weight, finding)]
 
 
 def _of_pair(fault: Fault, run: Draws, covariance: Tensor | None) -> _Ranked:
@@ -125,6 +127,6 @@ def ranked(
         _of_parameter(labels[k], k, singles.get(k), sizes, chances[:, k], is_shown[:, k])
         for k in sorted({*singles, *is_shown.any(0).nonzero()[:, 0].tolist()})
     ]
-    found += [_of_all(each, sizes.log_scale) for each in faults if not each.columns]
+    found += [one for each in faults if not each.columns for one in _of_all(each, sizes.log_scale)]
     found += [_of_pair(each, run, sizes.covariance) for each in faults if len(each.columns) == 2]
     return [each.finding for each in sorted(found, key=lambda each: -each.weight)]
