@@ -155,6 +155,12 @@ void bind_structs(py::module_& module) {
                 REQUIRED(out_step), OPTIONAL(scratch));
   }
   {
+    using S = FourierJob;
+    bind_struct(module, "FourierJob", REQUIRED(n), REQUIRED(d), REQUIRED(columns), REQUIRED(count),
+                REQUIRED(is_double), REQUIRED(x), REQUIRED(values), REQUIRED(frequencies),
+                REQUIRED(out), REQUIRED(scratch));
+  }
+  {
     using S = DistanceJob;
     bind_struct(module, "DistanceJob", REQUIRED(batch), REQUIRED(n), REQUIRED(d),
                 REQUIRED(is_double), REQUIRED(columns), REQUIRED(out));
@@ -281,6 +287,7 @@ void bind(py::module_& module) {
   backend.def("run_at_once", run_at_once, py::call_guard<py::gil_scoped_release>());
   bind_call(backend, "rbm_scratch_bytes", &Backend::rbm_scratch_bytes);
   bind_call(backend, "rbm_score", &Backend::rbm_score);
+  bind_call(backend, "fourier_sums", &Backend::fourier_sums);
   bind_call(backend, "distances", &Backend::distances);
   bind_call(backend, "product", &Backend::product);
   bind_call(backend, "compact_bytes", &Backend::compact_bytes);
@@ -297,6 +304,8 @@ void bind(py::module_& module) {
   module.attr("WORD_ROWS") = kWordRows;
   module.attr("SOURCE_ALIGNMENT") = kSourceAlignment;
   module.attr("DISTANCE_PADDING") = kDistancePadding;
+  module.attr("FOURIER_ROWS") = kFourierRows;
+  module.attr("FREQUENCY_ALIGNMENT") = kFrequencyAlignment;
   module.attr("COMPILER") = __VERSION__;
   module.attr("CUDA_BUILD") = STEIN_CUDA_BUILD;
 }

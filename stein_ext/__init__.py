@@ -63,6 +63,7 @@ from stein_ext.readers.samplers import (
     from_pyro,
 )
 from stein_ext.selection import Compression, compress, stein_weights, thin
+from stein_ext.sketching import Estimate, Sketch, approximate_ksd
 
 _stored.install()
 _openmp.survive_forks()
@@ -79,6 +80,7 @@ __all__ = [
     "Compression",
     "CriticResult",
     "Draws",
+    "Estimate",
     "Expectation",
     "FSSDResult",
     "Finding",
@@ -99,6 +101,7 @@ __all__ = [
     "ResampledResult",
     "ResultOverflowError",
     "ScalingWarning",
+    "Sketch",
     "SteinTerms",
     "SteinTestResult",
     "Summary",
@@ -107,6 +110,7 @@ __all__ = [
     "Whitened",
     "__version__",
     "aggregated_ksd_test",
+    "approximate_ksd",
     "check",
     "compare",
     "compress",

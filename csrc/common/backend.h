@@ -134,6 +134,24 @@ struct RbmJob {
   Address scratch;  // Backend::rbm_scratch_bytes
 };
 
+// A task sums so many rows, and the tasks' sums are added in order.
+constexpr Index kFourierRows = 2048;
+constexpr int kFrequencyAlignment = 48;
+
+// Adds the sums of values[i] cos(2 pi f'x[i]) to `out`, and then those with sines.
+struct FourierJob {
+  Index n;
+  Index d;
+  Index columns;
+  Index count;  // of the frequencies f: a multiple of kFrequencyAlignment
+  bool is_double;
+  Address x;            // T (n, d)
+  Address values;       // T (n, columns)
+  Address frequencies;  // T (d, count)
+  Address out;          // double (2, columns, count)
+  Address scratch;      // as much again, for each kFourierRows
+};
+
 constexpr int kDistancePadding = 32;
 
 struct DistanceJob {
@@ -216,6 +234,7 @@ struct Backend {
   void (*run)(const Problem&, const Job&, const Context&);
   Index (*rbm_scratch_bytes)(const RbmJob&, const Context&);
   void (*rbm_score)(const RbmJob&, const Context&);
+  void (*fourier_sums)(const FourierJob&, const Context&);
   void (*distances)(const DistanceJob&, const Context&);  // null on a GPU
   void (*product)(const ProductJob&, const Context&);     // null on a GPU
   Index (*compact_bytes)(const CompactJob&, const Context&);

@@ -84,6 +84,26 @@ struct Math<Pack<T, N>> {
     return x.with_bits([](auto bits) { return bits & ~Bits<T>(0) << (kMantissa + 1 - kBits); });
   }
 
+  STEIN_INLINE static V nearest_whole(const V& x) {
+#if defined(__AVX512F__)
+    return V::generate([&](int i) {
+      if constexpr (kSingle)
+        return _mm512_maskz_roundscale_ps(0xffff, x.part[i], _MM_FROUND_NO_EXC);
+      else
+        return _mm512_maskz_roundscale_pd(0xff, x.part[i], _MM_FROUND_NO_EXC);
+    });
+#elif defined(__AVX2__)
+    return V::generate([&](int i) {
+      if constexpr (kSingle)
+        return _mm256_round_ps(x.part[i], _MM_FROUND_NO_EXC);
+      else
+        return _mm256_round_pd(x.part[i], _MM_FROUND_NO_EXC);
+    });
+#else
+    return if_greater(abs(x), V(kRounder / 3), x, (x + V(kRounder)) - V(kRounder));
+#endif
+  }
+
   STEIN_INLINE static V reciprocal(const V& x) { return V(1) / x; }
 
   STEIN_INLINE static V sqrt(const V& x) {

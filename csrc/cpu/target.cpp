@@ -4,6 +4,7 @@
 #include "cpu/dense.h"
 #include "cpu/distances.h"
 #include "cpu/forms.h"
+#include "cpu/fourier.h"
 #include "cpu/owner_sums.h"
 #include "cpu/product.h"
 #include "cpu/pullback_products.h"
@@ -155,6 +156,10 @@ void run_rbm(const RbmJob& job, const Context& context) {
   with_precision(job.is_double, [&](auto real) { rbm_score<decltype(real)>(job, context); });
 }
 
+void run_fourier(const FourierJob& job, const Context& context) {
+  with_precision(job.is_double, [&](auto real) { fourier_sums<decltype(real)>(job, context); });
+}
+
 void run_distances(const DistanceJob& job, const Context& context) {
   with_precision(job.is_double, [&](auto real) { distances<decltype(real)>(job, context); });
 }
@@ -169,6 +174,7 @@ const Backend& backend() {
                              run,
                              rbm_scratch_bytes,
                              run_rbm,
+                             run_fourier,
                              run_distances,
                              product,
                              compact_bytes,

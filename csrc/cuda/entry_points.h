@@ -34,5 +34,6 @@ Index compact_bytes(const CompactJob&, const Context&);
 Index compact(const CompactJob&, Index step, const Context&);
 
 void rbm_score(const RbmJob&, const Context&);
+void fourier_sums(const FourierJob&, const Context&);
 
 }  // namespace stein::STEIN_TARGET

@@ -34,6 +34,7 @@ struct Math<float> : ScalarMath<float> {
   STEIN_KERNEL_INLINE static float rsqrt(float x) { return fast_rsqrt(x); }
   STEIN_KERNEL_INLINE static float sqrt(float x) { return fast_sqrt(x); }
   STEIN_KERNEL_INLINE static float rough_sqrt(float x) { return fast_sqrt(x); }
+  STEIN_KERNEL_INLINE static float nearest_whole(float x) { return rintf(x); }
   STEIN_KERNEL_INLINE static float tanh(float x) { return tanhf(x); }
 };
 
@@ -48,6 +49,7 @@ struct Math<double> : ScalarMath<double> {
   STEIN_KERNEL_INLINE static double reciprocal(double x) { return 1 / x; }
   STEIN_KERNEL_INLINE static double rsqrt(double x) { return ::rsqrt(x); }
   STEIN_KERNEL_INLINE static double sqrt(double x) { return ::sqrt(x); }
+  STEIN_KERNEL_INLINE static double nearest_whole(double x) { return ::rint(x); }
   STEIN_KERNEL_INLINE static double tanh(double x) { return ::tanh(x); }
   template <int kBits>
   STEIN_KERNEL_INLINE static double leading_bits(double x) {

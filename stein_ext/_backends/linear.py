@@ -53,7 +53,7 @@ class LinearProfile(Profile):
 
     def __init__(self, c: float, centre: Tensor, product: Product) -> None:
         """`centre` is (batch, 1, d). `product` is differentiable, for one batch dimension."""
-        self.parameters, self.twin = [centre], Moments(c, centre, product)
+        self.c, self.parameters, self.twin = c, [centre], Moments(c, centre, product)
 
 
 class Moments(Twin):

@@ -1,5 +1,6 @@
 """The native backend: each of the twin's methods, as jobs for the compiled kernels."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +20,7 @@ from stein_ext._util.windows import ROW_ALIGNMENT, TRIANGLE, Window
 _THINNING_WORK = Work(per_coordinate=100, fixed=400)
 _THINNING_STEP_ROWS, _GPU_THINNING_COST = 10_000, 10
 _RBM_UNIT_WORK = Work(per_coordinate=4, fixed=30)  # of a point and a hidden unit
+_WAVE_WORK, _MOST_WAVE_SCRATCH = 40, 2**22  # of a row and a frequency, beyond their products; and in values
 _PRODUCT_WORK = 8  # of a float64 multiply-add
 _FEWEST_PRODUCT_ROWS = 64  # of a launch, over which packing the other factor is spread
 _MOST_RBM_WEIGHTS = 2**22  # packed for one launch
@@ -219,6 +221,32 @@ class Native(Launcher):
         )
         self._kernels.distances(job, self._streams.context())
         return squares
+
+    def fourier_sums(self, x: Tensor, values: Tensor, frequencies: Tensor) -> Tensor:
+        (batch, n, d), columns, module = x.shape, values.shape[2], self._module
+        padded = torch.nn.functional.pad(frequencies.mT, (0, -frequencies.shape[1] % module.FREQUENCY_ALIGNMENT))
+        x, values, padded, count = x.contiguous(), values.contiguous(), padded.contiguous(), padded.shape[2]
+        sums, context = self._zeros(batch, 2, columns, count), self._streams.context()
+        ranges = self._launch_work(context.threads) / (module.FOURIER_ROWS * count * (2 * d + 4 * columns + _WAVE_WORK))
+        room = _MOST_WAVE_SCRATCH * (8 if self._on_gpu else 1) // sums[0].numel()
+        ranges = max(1, min(int(ranges), room, -(-n // module.FOURIER_ROWS)))
+        scratch = self._empty(torch.float64, (ranges, *sums.shape[1:]))
+        with self._streams.on_device():
+            for item, rows in itertools.product(range(batch), cut(n, ranges * module.FOURIER_ROWS)):
+                job = module.FourierJob(
+                    n=len(rows),
+                    d=d,
+                    columns=columns,
+                    count=count,
+                    is_double=x.dtype == torch.float64,
+                    x=self._address(x, item, rows.start),
+                    values=self._address(values, item, rows.start),
+                    frequencies=self._address(padded, item),
+                    out=self._address(sums, item),
+                    scratch=self._address(scratch),
+                )
+                self._kernels.fourier_sums(job, context)
+        return sums[..., : frequencies.shape[1]].mT.clone(memory_format=torch.contiguous_format)
 
     def rbm_score(self, x: Tensor, weight: Tensor, b: Tensor, c: Tensor, coupling: float) -> Tensor:
         (batch, n, d), hidden = x.shape, weight.shape[2]

@@ -48,6 +48,9 @@ class Profile:
     def derivatives(self, r: Tensor) -> Derivatives:
         raise NotImplementedError
 
+    def value(self, r: Tensor) -> Tensor:
+        return self.derivatives(r).value
+
     def factored(self, r: Tensor) -> tuple[Derivatives, Factors]:
         """The same, short of any factors that would cost a pass over a tile."""
         return self.derivatives(r), (1, 1)
@@ -80,6 +83,9 @@ class Imq(Profile):
     def __init__(self, beta: float) -> None:
         self.name = "imq_half" if beta == -0.5 else "imq"  # the default power has code of its own
         self.beta, self.sensitivity = beta, 1 - beta
+
+    def value(self, r: Tensor) -> Tensor:
+        return (1 + r) ** self.beta
 
     def derivatives(self, r: Tensor) -> Derivatives:
         inverse = (1 + r).reciprocal()

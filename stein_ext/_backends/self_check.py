@@ -96,6 +96,7 @@ KERNELS: dict[str, Callable[[Any, _Case], Any]] = {
     "witness's gradient": lambda k, case: _pulled(k, case, Pull(row_gradient=False)),
     "thinning": lambda k, case: k.thin([Summand(case.problem, case.factor)], 3, _QUIET)[1:],
     "RBM score": lambda k, case: [k.rbm_score(case.problem.rows.x, *case.rbm, 0.5)],
+    "Fourier sums": lambda k, case: [k.fourier_sums(*case.problem.rows, case.rbm[0].mT / 100)],
     "distances": _distances,
     "small value": lambda k, case: _compactly("value", k, case),
     "small gradient": lambda k, case: _compactly("gradient", k, case),
@@ -104,7 +105,7 @@ KERNELS: dict[str, Callable[[Any, _Case], Any]] = {
 
 
 def families_of(kernel: str) -> Iterator[Family]:
-    has_profile = kernel not in ("RBM score", "distances")
+    has_profile = kernel not in ("RBM score", "Fourier sums", "distances")
     profiles = PROFILES if has_profile else ["rbf"]
     metrics = [False, True] if has_profile and not kernel.startswith("small") else [False]
     for dtype, profile, metric, d in product((torch.float32, torch.float64), profiles, metrics, _DEPTHS):

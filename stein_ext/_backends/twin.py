@@ -227,6 +227,16 @@ class Twin:
         i, j = torch.triu_indices(x.shape[1], x.shape[1], 1, device=x.device)
         return torch.cdist(x, x, compute_mode="donot_use_mm_for_euclid_dist")[:, i, j].square_().to(dtype)
 
+    def fourier_sums(self, x: Tensor, values: Tensor, frequencies: Tensor) -> Tensor:
+        """(batch, 2, frequencies, columns): Σᵢ valuesᵢ cos 2πfᵀxᵢ, and the same with sines."""
+        rates, step = 2 * torch.pi * frequencies.double(), 2 ** (24 if x.is_cuda else 18) // frequencies[..., 0].numel()
+        sums = rates.new_zeros(len(x), 2, rates.shape[1], values.shape[2])
+        for points, own in zip(x.split(max(1, step), 1), values.split(max(1, step), 1), strict=True):
+            angles, own = rates @ points.double().mT, own.double()
+            sums[:, 0] += angles.cos() @ own
+            sums[:, 1] += angles.sin_() @ own
+        return sums
+
     def rbm_score(self, x: Tensor, weight: Tensor, b: Tensor, c: Tensor, coupling: float) -> Tensor:
         score = x.new_empty(x.shape)
         weight, b, c = coupling * weight.double(), b.double()[:, None], c.double()[:, None]

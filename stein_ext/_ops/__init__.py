@@ -5,6 +5,7 @@ from stein_ext._backends.profiles import FLOAT32_POINTS, shape_of
 from stein_ext._backends.user_profile import UserProfile
 from stein_ext._ops.algebra import cholesky, eigenvalues, factorise, host_product, product
 from stein_ext._ops.covariance import covariance, estimate, has_correlations
+from stein_ext._ops.fourier import fourier_sums
 from stein_ext._ops.library import KernelArguments
 from stein_ext._ops.matrices import stein_gram, stein_matvec, stein_terms
 from stein_ext._ops.median import median_bandwidth
@@ -27,6 +28,7 @@ __all__ = [
     "eigenvalues",
     "estimate",
     "factorise",
+    "fourier_sums",
     "has_correlations",
     "host_product",
     "median_bandwidth",

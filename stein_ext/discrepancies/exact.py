@@ -99,6 +99,12 @@ def _as_they_are(x: Any, score: Any, kernel: Any) -> _ops.KernelArguments | None
 def _discrepancy(x: Any, score: Any, kernel: Any, weights: Any, statistic: str, run: Run) -> Tensor:
     if weights is None and (arguments := _as_they_are(x, score, kernel)):
         return _ops.discrepancy(x[None], score[None], None, arguments, statistic, run).view(())
+    x, scores, weights = inputs_of(x, score, weights, run)
+    return in_one_wait(Pairs.discrepancy, x, scores, kernel, run, weights, statistic)
+
+
+def inputs_of(x: Any, score: Any, weights: Any, run: Run) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The points, scores and weights of one problem, or of a batch."""
     if is_batch(x, score):
         x, scores = batch_of(x, score, run)
         if weights is not None:
@@ -106,10 +112,9 @@ def _discrepancy(x: Any, score: Any, kernel: Any, weights: Any, statistic: str, 
             if weights.shape not in (shape[:-1], shape[-2:-1]):
                 raise ValueError(f"weights has shape {tuple(weights.shape)}, but x has shape {tuple(shape)}")
             weights = weights.expand(shape[:-1])
-    else:
-        draws = scored(x, score, run, unconstrains=True, weights=weights)
-        x, scores, weights = draws.rows, draws.scores, draws.weights
-    return in_one_wait(Pairs.discrepancy, x, scores, kernel, run, weights, statistic)
+        return x, scores, weights
+    draws = scored(x, score, run, unconstrains=True, weights=weights)
+    return draws.rows, draws.scores, draws.weights
 
 
 def cumulative_ksd(

@@ -13,6 +13,7 @@ from stein_ext import _ops
 from stein_ext._util.checks import is_concrete
 from stein_ext._util.inputs import as_batch, as_positive, as_real_tensor
 from stein_ext._util.run import BackendName, Run
+from stein_ext._util.spacing import MEDIAN_POINTS, evenly_spaced, reference_rows
 from stein_ext._util.warn import warn
 from stein_ext.intake import points_of
 from stein_ext.kernels.bandwidth import Bandwidth, as_bandwidth, bandwidths_for
@@ -250,6 +251,23 @@ def widened(kernel: Kernel, factor: float | Tensor, x: Tensor) -> Kernel:
         return leaf.with_bandwidth(factor * (bandwidth.item() if isinstance(bandwidth, Tensor) else bandwidth))
 
     return kernel._mapped(wider)
+
+
+def resolved_on_some(
+    kernel: Kernel,
+    shape: tuple[int, int],
+    rows_at: Callable[[Any], Tensor],
+    mean: Callable[[], Tensor],
+    backend: BackendName,
+) -> Kernel:
+    """As on a whole (n, d) sample, from the few rows that it would take, and the (1, d) mean."""
+    if not kernel._is_open():
+        return kernel
+    has_spread, has_mean = (
+        any(isinstance(vars(each).get(name), str) for each in kernel._tree()) for name in ("covariance", "centre")
+    )
+    x = rows_at(reference_rows(*shape) if has_spread else evenly_spaced(shape[0], MEDIAN_POINTS))
+    return kernel._resolved(Reference(x, x.dtype, Run(backend), mean() if has_mean else None))
 
 
 def follows_the_median(kernel: Kernel) -> bool:
