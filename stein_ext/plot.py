@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from stein_ext._pairs import Pairs
 from stein_ext._util.arguments import describe_shared
 from stein_ext._util.inputs import as_count, as_real_tensor
 from stein_ext._util.run import BackendName, Run
@@ -20,9 +21,12 @@ except ImportError as error:
     raise ImportError("plots need matplotlib: install it, or stein-ext's `plot` extra") from error
 
 from stein_ext import discrepancies
-from stein_ext.kernels import Kernel
+from stein_ext.kernels import Kernel, as_kernel
+from stein_ext.sketching.curve import prefix_estimates
+from stein_ext.sketching.features import Rows, is_sketchable
+from stein_ext.sketching.sources import InMemory
 
-_MOST_POINTS_DRAWN = 3000
+_MOST_POINTS_DRAWN, _MOST_EXACT_ROWS = 3000, 30_000
 
 
 def _axes(ax: Axes | None) -> Axes:
@@ -76,25 +80,36 @@ def cumulative_ksd(
 ) -> Axes:
     """The KSD of each prefix on log axes, beside the slope n^(-1/2) at which a correct sampler's falls.
 
-    `x` may also be the curve that `se.cumulative_ksd` returned.
-
-    `label` names the curve in the legend.
+    A chain of over 30,000 rows is sketched in linear time, and a band shows the error. `x` may also be the curve that
+    `se.cumulative_ksd` returned. `label` names the curve in the legend.
 
     >>> from stein_ext import plot
     >>> x = torch.randn(200, 2)
     >>> plot.cumulative_ksd(x, torch.neg).figure.savefig("ksd.png")
     """
     with torch.no_grad():
-        is_curve = score is None and (isinstance(x, torch.Tensor) or np.asarray(x).dtype.kind in "iuf")
-        curve = as_real_tensor(x, "x") if is_curve else discrepancies.cumulative_ksd(x, score, kernel, backend=backend)
+        if score is None and (isinstance(x, torch.Tensor) or np.asarray(x).dtype.kind in "iuf"):
+            curve = as_real_tensor(x, "x")
+        else:
+            draws = scored(x, score, run := Run.of(backend, None), keeps_graph=False, unconstrains=True)
+            if len(draws.rows) > _MOST_EXACT_ROWS and is_sketchable(as_kernel(kernel)):
+                source = InMemory(Rows(draws.rows, draws.scores, draws.weights), run)
+                return _draw_curve(_axes(ax), *prefix_estimates(source, as_kernel(kernel)), label=label)
+            curve = Pairs(draws.rows, draws.scores, kernel, run).cumulative(draws.weights)
     if curve.ndim != 1 or len(curve) == 0:
         raise ValueError(f"without score, x must be a curve of shape (n,), not {tuple(curve.shape)}")
     sizes = np.unique(np.geomspace(1, len(curve), _MOST_POINTS_DRAWN).round().astype(np.int64))
-    ax, values = _axes(ax), curve.detach().cpu().numpy()[sizes - 1]
+    return _draw_curve(_axes(ax), sizes, curve.detach().cpu().numpy()[sizes - 1], label=label)
+
+
+def _draw_curve(ax: Axes, sizes: np.ndarray, values: np.ndarray, errors: Any = 0.0, *, label: str = "KSD") -> Axes:
     if not ax.lines:
         height = np.median(values * np.sqrt(sizes))
         ax.loglog(sizes, height / np.sqrt(sizes), "--", color="0.6", label="slope −1/2")
-    ax.loglog(sizes, values, label=label)
+    (line,) = ax.loglog(sizes, values, label=label)
+    if np.any(errors):
+        low = np.maximum(values - errors, values / 10)  # which a log axis can show
+        ax.fill_between(sizes, low, values + errors, color=line.get_color(), alpha=0.3, linewidth=0)
     ax.set(xlabel="points", ylabel="KSD")
     for text in ax.legend().get_texts():
         text.set_parse_math(False)

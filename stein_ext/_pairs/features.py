@@ -85,7 +85,7 @@ class Moments(PartFeatures):
     def sums(self, rows: Scaled, backend: Any) -> Tensor:
         weights = torch.ones_like(rows.sizes, dtype=torch.float64) if rows.weights is None else rows.weights
         sums = (rows.scores * weights[:, None]).T @ torch.nn.functional.pad(rows.x.double(), (0, 1), value=self._c)
-        return (sums + weights.sum() * torch.eye(*sums.shape, device=sums.device)).flatten()
+        return (sums + weights.sum() * torch.eye(*sums.shape).to(sums)).flatten()
 
     def square(self, sums: Tensor, rounding: float) -> Square:
         return Square(sums.square().sum(), 0.0, 2 * rounding * sums.detach().norm().item())

@@ -15,12 +15,18 @@ from torch import Tensor
 
 import stein_ext as se
 from stein_ext._util.files import write_picture, write_whole
+from stein_ext._util.run import Run
 from stein_ext._util.warn import recorded
 from stein_ext.build_info import why_not_native
 from stein_ext.cli.inputs import read_sample
+from stein_ext.cli.streamed import Streamed
 from stein_ext.gof import SCORE_TESTS
 from stein_ext.kernels import as_kernel
 from stein_ext.kernels.default import kernel_for
+from stein_ext.sketching.approximation import approximate
+from stein_ext.sketching.curve import prefix_estimates
+from stein_ext.sketching.features import Rows
+from stein_ext.sketching.sources import InMemory, Source
 
 KERNELS = {"imq": se.IMQ, "rbf": se.RBF, "matern52": se.Matern52}
 TESTS = {name: entry.run for name, entry in SCORE_TESTS.items() if entry.takes("kernel")}
@@ -30,8 +36,8 @@ class Report(NamedTuple):
     text: str
     fields: dict[str, Any]
     draw: Callable[[Any], object]  # on matplotlib axes
-    kernel: se.Kernel | None
-    points: Tensor | None = None  # for --out
+    kernel: Any
+    points: Any = None  # for --out
 
 
 def ksd(draws: se.Draws, kernel: se.Kernel | None, options: argparse.Namespace) -> Report:
@@ -39,8 +45,20 @@ def ksd(draws: se.Draws, kernel: se.Kernel | None, options: argparse.Namespace) 
     measure = se.cumulative_ksd if options.plot else se.ksd
     curve = measure(draws, kernel=kernel, backend=options.backend, progress=options.progress).view(-1)
     value = curve[-1].item()
-    text = f"KSD: {value:.10g}\n  points     {len(x):,} in {x.shape[1]:,} dimensions\n  kernel     {kernel}"
+    text = _ksd_text(f"{value:.10g}", *x.shape, kernel=kernel)
     return Report(text, {"ksd": value}, lambda ax: se.plot.cumulative_ksd(curve, ax=ax), kernel)
+
+
+def approximate_ksd(source: Source, kernel: se.Kernel | None, options: argparse.Namespace) -> Report:
+    kernel = source.resolved(as_kernel(kernel))
+    estimate = approximate(source, kernel, options.rtol, torch.Generator().manual_seed(options.seed))
+    fields = {"ksd": estimate.value.item(), "error": estimate.error.item()}
+    text = _ksd_text(str(estimate), source.n, source.like.shape[1], kernel=kernel)
+    return Report(text, fields, lambda ax: se.plot._draw_curve(ax, *prefix_estimates(source, kernel)), kernel)
+
+
+def _ksd_text(value: str, *shape: int, kernel: se.Kernel) -> str:
+    return f"KSD: {value}\n  points     {shape[0]:,} in {shape[1]:,} dimensions\n  kernel     {kernel}"
 
 
 def test(draws: se.Draws, kernel: se.Kernel | None, options: argparse.Namespace) -> Report:
@@ -89,7 +107,17 @@ def thin(draws: se.Draws, kernel: se.Kernel | None, options: argparse.Namespace)
     return Report(text, fields, draw, kernel, draws.rows[chosen])
 
 
-def _kernel(x: Tensor, options: argparse.Namespace) -> se.Kernel | None:
+def _spread(source: Source, is_full: bool) -> Tensor:
+    """The covariance, or its diagonal, in one pass."""
+    centre, sums, squares = None, source.like.new_zeros(()).double(), source.like.new_zeros(()).double()
+    for chunk in source.chunks():
+        centre = chunk.x.double().mean(0) if centre is None else centre
+        x = chunk.x - centre
+        sums, squares = sums + x.sum(0), squares + (x.T @ x if is_full else x.square().sum(0))
+    return (squares - (sums.outer(sums) if is_full else sums.square()) / source.n) / (source.n - 1)
+
+
+def _kernel(source: Source, options: argparse.Namespace) -> se.Kernel | None:
     """None leaves the choice to the analysis."""
     if options.whiten is None and not (options.kernel or options.bandwidth or options.preconditioner):
         return None
@@ -97,9 +125,9 @@ def _kernel(x: Tensor, options: argparse.Namespace) -> se.Kernel | None:
     if options.preconditioner:
         if options.whiten:
             raise ValueError("--whiten already measures distances in the sample's spread: leave out --preconditioner")
-        if len(x) < 2:
+        if source.n < 2:
             raise ValueError("--preconditioner needs at least 2 points")
-        metric = x.double().var(0) if options.preconditioner == "variance" else x.double().T.cov().view(x.shape[1], -1)
+        metric = _spread(source, options.preconditioner == "covariance")
     kernel = KERNELS[options.kernel or "imq"](options.bandwidth or "median", preconditioner=metric)
     return se.Whitened(kernel) if options.whiten else kernel
 
@@ -129,12 +157,22 @@ def run(options: argparse.Namespace) -> int:
         warnings.simplefilter("always", se.AutocorrelationWarning)
         warnings.simplefilter("always", se.ScalingWarning)
         warnings.showwarning = show_warning
-        draws, options.places = read_sample(options, [options.plot, options.out, options.weights_out])
-        dtype = getattr(torch, options.dtype) if options.dtype else None
-        draws = draws._mapped(lambda values: values.to(options.device, dtype))
-        report = options.analysis(draws, _kernel(draws.rows, options), options)
-    n, d = draws.rows.shape
-    common: dict[str, Any] = {"n": n, "d": d, "chains": len(draws.lengths), "kernel": options.kernel or "imq"}
+        outputs = [options.plot, options.out, options.weights_out]
+        source: Source
+        if options.rtol and (streamed := Streamed.of(options, outputs)):
+            source, chains = streamed, streamed.chains
+        else:
+            draws, options.places = read_sample(options, outputs)
+            dtype = getattr(torch, options.dtype) if options.dtype else None
+            draws, how = (
+                draws._mapped(lambda values: values.to(options.device, dtype)),
+                Run(options.backend, options.progress),
+            )
+            source, chains = InMemory(Rows(draws.rows, draws.scores, draws.weights), how), len(draws.lengths)
+        kernel = _kernel(source, options)
+        report = approximate_ksd(source, kernel, options) if options.rtol else options.analysis(draws, kernel, options)
+    common: dict[str, Any] = {"n": source.n, "d": source.like.shape[1], "chains": chains}
+    common["kernel"] = options.kernel or "imq"
     common |= {"bandwidth": report.kernel.bandwidth, "whitened": isinstance(report.kernel, se.Whitened)}
     if options.out:
         write_whole(options.out, _as_file(report.points.cpu().numpy(), draws.names, options.out.suffix))

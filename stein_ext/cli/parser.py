@@ -58,7 +58,7 @@ def _add_command(commands: argparse._SubParsersAction, name: str, summary: str, 
 def _add_analysis(commands: argparse._SubParsersAction, name: str, summary: str, plot: str) -> argparse.ArgumentParser:
     """One that also takes a kernel."""
     command = _add_command(commands, name, summary, plot)
-    command.set_defaults(run=analyses.run, analysis=getattr(analyses, name), out=None, weights_out=None)
+    command.set_defaults(run=analyses.run, analysis=getattr(analyses, name), out=None, weights_out=None, rtol=None)
     add = command.add_argument_group("computation").add_argument
     add("--kernel", type=str.lower, choices=analyses.KERNELS, help="(default imq)")
     add("--bandwidth", type=values.bandwidth, metavar="H", help="a number, or median (the default)")
@@ -90,7 +90,9 @@ def build() -> argparse.ArgumentParser:
     add("--tolerance", type=float, metavar="T", help="pass if every |shift| and |log scale| is shown to be within T")
     add("--fail-on-reject", action="store_true", help="exit with 1 on any verdict but a pass")
 
-    _add_analysis(commands, "ksd", "measure a sample's kernel Stein discrepancy", "the KSD of each prefix")
+    measure = _add_analysis(commands, "ksd", "measure a sample's kernel Stein discrepancy", "the KSD of each prefix")
+    add = measure.add_argument
+    add("--rtol", type=values.positive, metavar="R", help="estimate it to this relative error, in linear time")
 
     add = _add_analysis(commands, "test", "test whether a sample fits the model", "the null distribution").add_argument
     add("--method", choices=analyses.TESTS, default="ksd", help="(default ksd)")

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from stein_ext._util.checks import check_bandwidth
+from stein_ext._util.inputs import as_positive
 
 
 def integer(least: int, most: int = 2**63 - 1) -> Callable[[str], int]:
@@ -27,6 +28,13 @@ def bandwidth(text: str) -> float | str:
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"must be 'median' or a number from 1e-100 to 1e100, not {text!r}") from error
     return float(text)
+
+
+def positive(text: str) -> float:
+    try:
+        return as_positive(float(text), "it")
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"must be a positive number, not {text!r}") from error
 
 
 def delimiter(text: str) -> str:

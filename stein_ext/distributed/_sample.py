@@ -11,7 +11,6 @@ from torch import Tensor
 from stein_ext._util.checks import check_weights
 from stein_ext._util.inputs import as_real_tensor
 from stein_ext._util.run import BackendName, Run
-from stein_ext._util.spacing import MEDIAN_POINTS, evenly_spaced, reference_rows
 from stein_ext._util.windows import TRIANGLE
 from stein_ext.distributed import _blocks
 from stein_ext.distributed._shards import Ranks, Shards, own_device
@@ -19,8 +18,8 @@ from stein_ext.draws import Draws
 from stein_ext.gof._edges import is_unbounded
 from stein_ext.intake import checked
 from stein_ext.intake.bounded import said_of
-from stein_ext.kernels import Kernel, Whitened, as_kernel
-from stein_ext.kernels.base import Reference
+from stein_ext.kernels import Kernel, as_kernel
+from stein_ext.kernels.base import Reference, rows_to_resolve
 
 Facts = dict[str, Any]  # what all the ranks must agree on
 
@@ -60,17 +59,18 @@ class SharedSample:
 
     def resolved(self, given: Any) -> Kernel:
         """Each rank resolves the kernel on the same rows, since one that holds a user's function may not pickle."""
-        kernel, (n, d) = as_kernel(given), (self.n, self.x.shape[1])
+        kernel, taken = as_kernel(given), list[Kernel]()
         if not kernel._is_open():
             return kernel
-        estimates = any(isinstance(each, Whitened) for each in kernel._tree())
-        picks, rows = reference_rows(n, d) if estimates else evenly_spaced(n, MEDIAN_POINTS), self.shards.rows
-        own = picks[(picks >= rows.start) & (picks < rows.stop)] - rows.start
-        mean = self.everywhere(self.x.sum(0, True, dtype=torch.float64)).sum(0, True) / n
-        reference = Reference(self.everywhere(self.x[own]), self.x.dtype, Run(self._backend), mean)
-        resolved: list[Kernel] = []
-        self.ranks.gather(lambda: resolved.append(kernel._resolved(reference)))
-        return resolved[0]
+        x = self.rows_of(self.x, rows_to_resolve(kernel, self.n, self.x.shape[1]))
+        mean = self.everywhere(self.x.sum(0, True, dtype=torch.float64)).sum(0, True) / self.n
+        self.ranks.gather(lambda: taken.append(kernel._resolved(Reference(x, x.dtype, Run(self._backend), mean))))
+        return taken[0]
+
+    def rows_of(self, own: Tensor, picks: np.ndarray) -> Tensor:
+        """A few rows of the whole array of which this rank has `own`, on the host."""
+        rows = self.shards.rows
+        return self.everywhere(own[picks[(picks >= rows.start) & (picks < rows.stop)] - rows.start])
 
     def whole(self) -> Draws:
         """On every rank. Shards without an axis of chains are the pieces of one chain."""

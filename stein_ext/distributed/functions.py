@@ -1,5 +1,6 @@
 """The statistics and the test, as sums over the ranks' blocks."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from stein_ext._pairs import Pairs
 from stein_ext._util.checks import narrowed
-from stein_ext._util.inputs import check_choice, check_generator
+from stein_ext._util.inputs import as_positive, check_choice, check_generator
 from stein_ext._util.run import BackendName, Run
 from stein_ext._util.sums import finished, pair_mass, pair_total, total
 from stein_ext._util.warn import warn
@@ -16,6 +17,7 @@ from stein_ext._util.windows import Window
 from stein_ext.distributed import _blocks
 from stein_ext.distributed._pairs import SharedPairs
 from stein_ext.distributed._sample import Facts, SharedSample
+from stein_ext.distributed._source import Sharded
 from stein_ext.draws import Draws
 from stein_ext.gof import SteinTestResult
 from stein_ext.gof._preamble import kernel_to_test, testable
@@ -23,6 +25,8 @@ from stein_ext.gof._resampling.bootstrap import Bootstrap, BootstrapName
 from stein_ext.gof._resampling.draws import USUAL_DRAWS
 from stein_ext.gof._verdict import carries_warnings, judged
 from stein_ext.kernels import Kernel
+from stein_ext.sketching.approximation import approximate
+from stein_ext.sketching.features import Estimate, sketchable
 from stein_ext.types import Sample, Score
 
 
@@ -48,7 +52,7 @@ def ksd_squared(
     4.0
     >>> dist.destroy_process_group()
     """
-    return narrowed(*_ksd_squared((x, score, weights), kernel, statistic, group, backend, progress))
+    return narrowed(*_statistic((x, score, weights), kernel, statistic, group, backend, progress))
 
 
 def ksd(
@@ -72,24 +76,82 @@ def ksd(
     2.0
     >>> dist.destroy_process_group()
     """
-    value, dtype = _ksd_squared((x, score, weights), kernel, "v", group, backend, progress)
+    value, dtype = _statistic((x, score, weights), kernel, "v", group, backend, progress)
     return narrowed(finished(value, "root"), dtype)
 
 
-def _ksd_squared(
+def approximate_ksd(
+    x: Sample,
+    score: Score | None = None,
+    kernel: Kernel | None = None,
+    *,
+    rtol: float = 0.01,
+    weights: Any = None,
+    generator: torch.Generator | None = None,
+    group: Any = None,
+    backend: BackendName = "auto",
+    progress: bool | None = None,
+) -> Estimate:
+    """`se.approximate_ksd` of all the ranks' rows, to `rtol`, with the features that rank 0's `generator` would draw.
+
+    `x`, `weights` and an array of scores are this rank's. The ranks share a pilot of a few thousand rows. Then each
+    sketches its own, and one all-reduce adds the sketches.
+
+    >>> import torch.distributed as dist
+    >>> from stein_ext import distributed
+    >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # torchrun sets up more ranks
+    >>> print(distributed.approximate_ksd([[0.0]], torch.neg, RBF(0.5)))
+    2 ± 0
+    >>> dist.destroy_process_group()
+    """
+
+    def check_options() -> Facts:
+        check_generator(generator)
+        sketchable(kernel)
+        return {"rtol": as_positive(rtol, "rtol")}
+
+    sample, run = _shared((x, score, weights), kernel, check_options, group, backend, progress, signed=True)
+
+    def exact(kernel: Kernel) -> Tensor:
+        return narrowed(finished(_ksd_squared(sample, run, kernel, "v"), "root"), sample.x.dtype)
+
+    with torch.no_grad():
+        source = Sharded(sample, _normalisers(sample, False)[0], exact, run)
+        return approximate(source, sketchable(kernel), sample.facts["rtol"], generator)
+
+
+def _shared(
+    given: tuple[Any, Any, Any],
+    kernel: Any,
+    check_options: Callable[[], Facts],
+    group: Any,
+    backend: BackendName,
+    progress: bool | None,
+    signed: bool,
+) -> tuple[SharedSample, Run]:
+    def check() -> Facts:
+        Run.of(backend, progress)
+        return check_options()
+
+    sample = SharedSample(given, kernel, check, group, backend, signed=signed)
+    if scale := sample.facts["the scale"]:
+        warn(f"{scale}.")
+    return sample, Run(backend, progress if sample.ranks.rank == 0 else False)
+
+
+def _statistic(
     given: tuple[Any, Any, Any], kernel: Any, statistic: str, group: Any, backend: BackendName, progress: bool | None
 ) -> tuple[Tensor, torch.dtype]:
     def check_options() -> Facts:
-        Run.of(backend, progress)
         check_choice(statistic, "statistic", ("u", "v"))
         return {"the statistic": statistic}
 
-    unbiased = statistic == "u"
-    sample = SharedSample(given, kernel, check_options, group, backend, signed=not unbiased)
-    kernel, (largest, mass) = sample.resolved(kernel), _normalisers(sample, unbiased)
-    if scale := sample.facts["the scale"]:
-        warn(f"{scale}.")
-    run = Run(backend, progress if sample.ranks.rank == 0 else False)
+    sample, run = _shared(given, kernel, check_options, group, backend, progress, signed=statistic != "u")
+    return _ksd_squared(sample, run, kernel, statistic), sample.x.dtype
+
+
+def _ksd_squared(sample: SharedSample, run: Run, kernel: Any, statistic: str) -> Tensor:
+    kernel, (largest, mass) = sample.resolved(kernel), _normalisers(sample, statistic == "u")
 
     @torch.no_grad()
     def block_sum(block: _blocks.Block, window: Window, x: Tensor, scores: Tensor, *weights: Tensor) -> Tensor:
@@ -98,7 +160,7 @@ def _ksd_squared(
         return pair_total(lower, diagonal, w, statistic if block.columns is None else "u")
 
     value = narrowed(sample.sum_over_pairs(block_sum) / mass, torch.float64)
-    return finished(value, statistic), sample.x.dtype
+    return finished(value, statistic)
 
 
 def _normalisers(sample: SharedSample, unbiased: bool) -> tuple[float, float]:

@@ -253,21 +253,13 @@ def widened(kernel: Kernel, factor: float | Tensor, x: Tensor) -> Kernel:
     return kernel._mapped(wider)
 
 
-def resolved_on_some(
-    kernel: Kernel,
-    shape: tuple[int, int],
-    rows_at: Callable[[Any], Tensor],
-    mean: Callable[[], Tensor],
-    backend: BackendName,
-) -> Kernel:
-    """As on a whole (n, d) sample, from the few rows that it would take, and the (1, d) mean."""
-    if not kernel._is_open():
-        return kernel
-    has_spread, has_mean = (
-        any(isinstance(vars(each).get(name), str) for each in kernel._tree()) for name in ("covariance", "centre")
-    )
-    x = rows_at(reference_rows(*shape) if has_spread else evenly_spaced(shape[0], MEDIAN_POINTS))
-    return kernel._resolved(Reference(x, x.dtype, Run(backend), mean() if has_mean else None))
+def rows_to_resolve(kernel: Kernel, n: int, d: int) -> Any:
+    """The few rows on which, with the mean, it resolves as on the whole sample."""
+    return reference_rows(n, d) if takes_from_sample(kernel, "covariance") else evenly_spaced(n, MEDIAN_POINTS)
+
+
+def takes_from_sample(kernel: Kernel, name: str) -> bool:
+    return any(isinstance(vars(each).get(name), str) for each in kernel._tree())
 
 
 def follows_the_median(kernel: Kernel) -> bool:

@@ -15,7 +15,7 @@ from stein_ext._util.inputs import as_real_tensor
 from stein_ext._util.memory import check_fits
 from stein_ext.types import File
 
-_DAMAGE = ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, tokenize.TokenError
+DAMAGE = ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, tokenize.TokenError
 
 
 def read_array(path: File, name: str | None = None) -> Tensor:
@@ -49,7 +49,7 @@ def read_named(path: File, name: str | None, usual: Sequence[str], or_only: bool
                 array = loaded[matches[0]] if len(matches) == 1 else None
     except MemoryError as error:
         raise ValueError(f"{path} is too large for the memory that is left, or damaged: {error}") from error
-    except _DAMAGE as error:
+    except DAMAGE as error:
         if "pickle" in str(error):
             raise ValueError(f"{path} is not a NumPy array of numbers; pickled objects are never loaded") from None
         raise ValueError(f"{path} is damaged or cut short: {error}") from error
@@ -64,5 +64,9 @@ def read_named(path: File, name: str | None, usual: Sequence[str], or_only: bool
         raise ValueError(f"{path} must be non-empty, of shape (n,), (n, d) or (chains, n, d), not {array.shape}")
     values = values[:, None] if values.ndim == 1 else values
     for index, chain in enumerate(values if values.ndim == 3 else [values]):
-        check_finite(chain[None], f"chain {index} of {path}" if values.ndim == 3 else str(path))
+        check_chain(chain, path, index if values.ndim == 3 else None)
     return values
+
+
+def check_chain(rows: Tensor, path: File, chain: int | None, first_row: int = 0) -> None:
+    check_finite(rows[None], str(path) if chain is None else f"chain {chain} of {path}", first_row)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from stein_ext.draws import Draws
 from stein_ext.draws.export import Recorded
@@ -18,11 +17,7 @@ def join(paths: Sequence[File], parts: Sequence[Draws]) -> Draws:
     for index, (path, part) in enumerate(zip(paths, parts, strict=True)):
         if part.from_stan != first.from_stan or (part.names and part.names != named.names):
             raise ValueError(f"{path} and {paths[0]} have different columns, so they are not chains of one model")
-        if part.rows.shape[1] != first.rows.shape[1]:
-            raise ValueError(
-                f"chains must have the same columns, but {path} has {describe(part.rows)} and {paths[0]} has "
-                f"{describe(first.rows)}"
-            )
+        check_columns(path, part.rows.shape, paths[0], first.rows.shape)
         if (part._scores is None) != (first._scores is None):
             raise ValueError(f"only one of {path} and {paths[0]} holds scores")
         for other, earlier in zip(paths, parts[:index], strict=False):
@@ -51,6 +46,22 @@ def join(paths: Sequence[File], parts: Sequence[Draws]) -> Draws:
     )
 
 
-def describe(array: Tensor) -> str:
-    chains = f"{len(array):,} chains of " if array.ndim == 3 and len(array) > 1 else ""
-    return f"{chains}{array.shape[-2]:,} rows and {array.shape[-1]:,} columns"
+def check_columns(path: File, shape: Sequence[int], first: File, first_shape: Sequence[int]) -> None:
+    if shape[-1] != first_shape[-1]:
+        raise ValueError(
+            f"chains must have the same columns, but {path} has {_described(shape)} and {first} has "
+            f"{_described(first_shape)}"
+        )
+
+
+def check_pair(path: File, shape: Sequence[int], source: File, score_shape: Sequence[int], are_one: bool) -> None:
+    """Of points and their scores."""
+    if shape != score_shape:
+        raise ValueError(f"{path} has {_described(shape)}, but the scores in {source} have {_described(score_shape)}")
+    if are_one:
+        raise ValueError(f"one array in {path} is given as both the points and their scores")
+
+
+def _described(shape: Sequence[int]) -> str:
+    chains = f"{shape[0]:,} chains of " if len(shape) == 3 and shape[0] > 1 else ""
+    return f"{chains}{shape[-2]:,} rows and {shape[-1]:,} columns"

@@ -11,7 +11,7 @@ from stein_ext.draws import Draws
 from stein_ext.draws.form import Form
 from stein_ext.readers import stan
 from stein_ext.readers.arrays import read_named
-from stein_ext.readers.chains import describe, join
+from stein_ext.readers.chains import check_pair, join
 from stein_ext.readers.samplers.arviz import draws_in
 from stein_ext.readers.table import read_table
 from stein_ext.readers.text import Coordinates, coordinates
@@ -100,10 +100,7 @@ def read_files(
             score = _as_chains((score_text := coordinates(table, index)).values)
         if text and score_text and "lp__" in text.others:  # which holds generated quantities too
             x = _as_chains((text := text.named_in(score_text)).values)
-        if x.shape != score.shape:
-            raise ValueError(f"{path} has {describe(x)}, but the scores in {source} have {describe(score)}")
-        if not is_apart and x.equal(score):
-            raise ValueError(f"one array in {path} is given as both the points and their scores")
+        check_pair(path, x.shape, source, score.shape, not is_apart and x.equal(score))
         if text and score_text:
             if cause := text.mismatch(score_text):
                 raise ValueError(f"{path} and {source} do not pair up: {cause}")

@@ -15,16 +15,15 @@ from stein_ext._util.run import BackendName, Run
 from stein_ext._util.spacing import evenly_spaced
 from stein_ext.discrepancies.exact import inputs_of
 from stein_ext.kernels import Kernel
-from stein_ext.sketching import heavy as _heavy
 from stein_ext.sketching.features import PILOT_ROWS, Estimate, Features, Rows, sketchable
 from stein_ext.sketching.heavy import Heavy
 from stein_ext.sketching.sources import InMemory, Source
 from stein_ext.types import Sample, Score
 
-_USUAL_RTOL, _USUAL_FEATURES, _FEWEST_FEATURES, _MOST_VALUES = 0.01, 384, 144, 2**26
+_USUAL_RTOL, _USUAL_FEATURES, _FEWEST_FEATURES, _MOST_VALUES = 0.01, 288, 144, 2**26
 _MOST_GROWTH, _MOST_WASTE = 8, 0.35  # of the features in a round; and of the exact sum's work, before going over to it
 # In the work of an exact pair. The set-up is on the host, and so costs a GPU far more of those.
-_FEATURE_WORK, _ROW_WORK, _GPU_SPEED = 1.6, 100, 500
+_FEATURE_WORK, _ROW_WORK, _HEAVY_WORK, _GPU_SPEED = 1.6, 100, 20, 500
 _SET_UP_OPERATIONS, _OPERATIONS_PER_FEATURE = 3e9, 6e6
 
 
@@ -72,10 +71,11 @@ def _aligned(count: float) -> int:
     return max(_FEWEST_FEATURES, ALIGNMENT * round(count / ALIGNMENT))
 
 
-def _share(source: Source, count: int, has_set_up: bool = True) -> float:
+def _share(source: Source, count: int) -> float:
     """The work of a pass with so many features, over that of the exact sum."""
     n, d = source.n, source.like.shape[-1]
-    set_up = (_SET_UP_OPERATIONS + _OPERATIONS_PER_FEATURE * count * (1 + d / 100)) / (6 * d + 60) * has_set_up
+    set_up = (_SET_UP_OPERATIONS + _OPERATIONS_PER_FEATURE * count * (1 + d / 100)) / (6 * d + 60)
+    set_up *= 4 / source.like.element_size()
     return (n * (_FEATURE_WORK * count + _ROW_WORK) + set_up * (1 if source.like.is_cpu else _GPU_SPEED)) / (n * n / 2)
 
 
@@ -119,10 +119,11 @@ def approximate(source: Source, kernel: Kernel, rtol: float, generator: torch.Ge
         is_first, spent = not spent, spent + _share(source, count)
         features = shared_features(source, kernel := source.resolved(kernel), count, generator)
         sums = _summed(source, features.sums, features.zeros(), "sketch")
-        estimate, more = features.estimate(sums, source.like.dtype), _share(source, 2 * _heavy.MOST_ROWS, False)
-        if is_first and excess(estimate) > 1 and spent + more <= _MOST_WASTE and (heavy := Heavy.of(source, features)):
+        estimate = features.estimate(sums, source.like.dtype)
+        if is_first and excess(estimate) > 1 and (heavy := Heavy.of(source, features)):
+            spent += _HEAVY_WORK / source.like.element_size() * len(heavy.places) / source.n
             against = partial(heavy.against, features=features, source=source)
-            against_all, spent = _summed(source, against, sums.new_zeros(len(heavy.places)), "heavy rows"), spent + more
+            against_all = _summed(source, against, sums.new_zeros(len(heavy.places)), "heavy rows")
         if heavy is not None:
             estimate = heavy.estimate(features, sums, against_all, source)
         if (ratio := excess(estimate)) <= 1:

@@ -11,7 +11,7 @@ from stein_ext.sketching.approximation import shared_features
 from stein_ext.sketching.heavy import Heavy
 from stein_ext.sketching.sources import Source
 
-_EXACT_ROWS, _FEATURES, _POINTS = 3000, 768, 60
+_EXACT_ROWS, _EXACT_POINTS, _FEATURES, _POINTS = 3000, 200, 768, 60
 
 
 @torch.no_grad()
@@ -19,7 +19,10 @@ def prefix_estimates(source: Source, kernel: Kernel) -> np.ndarray:
     """(3, points): some lengths, the KSD of those prefixes, and its error. The first are exact."""
     kernel, first = source.resolved(kernel), source.at(np.arange(min(source.n, _EXACT_ROWS)))
     exact = Pairs(first.x, first.scores, kernel, source.run.quiet()).cumulative(first.weights).tolist()
-    points = [(length, value, 0.0) for length, value in enumerate(exact, 1)]
+    lengths = sorted({*np.geomspace(1, len(exact), _EXACT_POINTS).round().astype(int).tolist()})
+    points = [(length, exact[length - 1], 0.0) for length in lengths]
+    if source.n == len(exact):
+        return np.array(points).T
     features = shared_features(source, kernel, _FEATURES, torch.Generator().manual_seed(0))
     stops = sorted(set(np.geomspace(len(exact), source.n, _POINTS).round().astype(int).tolist()) - {len(exact)})
     sums, heavy, done = features.zeros(), Heavy.of(source, features), 0

@@ -67,9 +67,12 @@ def chunk_rows(d: int, device: torch.device) -> int:
     )
 
 
+def is_sketchable(kernel: Kernel) -> bool:
+    return not any(isinstance(each, Radial) for each in kernel._tree())
+
+
 def sketchable(kernel: Any) -> Kernel:
-    kernel = as_kernel(kernel)
-    if any(isinstance(each, Radial) for each in kernel._tree()):
+    if not is_sketchable(kernel := as_kernel(kernel)):
         raise TypeError(
             "Radial cannot be sketched, since its profile's spectrum is not known: use ksd, or a built-in kernel"
         )

@@ -9,7 +9,7 @@ from stein_ext._pairs import Pairs
 from stein_ext.sketching.features import Estimate, Features, Rows
 from stein_ext.sketching.sources import Source
 
-MOST_ROWS = 512
+_MOST_ROWS = 512
 _LEAST_RATIO, _LEAST_SHARE = 8, 0.1  # of a size to the typical one; and of all the squared sizes
 
 
@@ -22,8 +22,8 @@ class Heavy(NamedTuple):
         def candidates() -> tuple[list[tuple[Rows, Tensor, Tensor]], list[float], float]:
             kept, typical, squares, first = list[tuple[Rows, Tensor, Tensor]](), [], 0.0, 0
             for chunk in source.chunks():
-                sizes, places = (own := features.sizes(chunk)).topk(min(MOST_ROWS, len(chunk.x)))
-                kept = [_largest([*kept, (chunk.at(places), sizes, places + first)], sizes.device)]
+                sizes, places = (own := features.sizes(chunk)).topk(min(_MOST_ROWS, len(chunk.x)))
+                kept = [_largest([*kept, (chunk.at(places), sizes, places + first)], torch.device("cpu"))]
                 typical += [own[:: -(-len(own) // 256)].median().item()]
                 squares, first = squares + own.square().sum().item(), first + len(own)
             return kept, typical, squares
@@ -50,5 +50,5 @@ class Heavy(NamedTuple):
 
 def _largest(parts: list[tuple[Rows, Tensor, Tensor]], device: torch.device) -> tuple[Rows, Tensor, Tensor]:
     rows, sizes, places = zip(*([each.to(device) for each in part] for part in parts), strict=True)
-    largest, order = torch.cat(sizes).topk(min(MOST_ROWS, sum(map(len, sizes))))
+    largest, order = torch.cat(sizes).topk(min(_MOST_ROWS, sum(map(len, sizes))))
     return Rows.joined(list(rows)).at(order), largest, torch.cat(places)[order]

@@ -10,8 +10,8 @@ from stein_ext._backends import loader
 OPS = torch.ops.stein_ext
 NAMES = ["discrepancy", "cumulative_ksd", "quadratic_forms", "row_sums", "stein_gram", "stein_terms", "stein_matvec"]
 NAMES += ["median_bandwidth", "rbm_score", "witness", "thin", "discrepancy_backward", "matrix_backward"]
-NAMES += ["witness_backward", "block_sums"]
-DIFFERENTIABLE = ["discrepancy", "stein_gram", "stein_matvec", "witness", "rbm_score"]
+NAMES += ["witness_backward", "block_sums", "fourier_sums"]
+DIFFERENTIABLE = ["discrepancy", "stein_gram", "stein_matvec", "witness", "rbm_score", "fourier_sums"]
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script")
 
 
@@ -31,6 +31,7 @@ def arguments_for(name, device):
         "row_sums": [*x, normal(2, 40).exp(), *kernel],
         "block_sums": [*x, normal(2, 40).exp(), [3, 33, 40], *kernel],
         "witness": [*x, y[0], *kernel],
+        "fourier_sums": [*x, y[0]],
         "thin": [*x, 4, *kernel],
         "discrepancy_backward": [normal(2), *x, normal(2, 40).exp(), *kernel, "v"],
         "matrix_backward": [normal(2, 40, 4), normal(2, 7, 4), *x, *y, *kernel],
@@ -74,6 +75,8 @@ def test_opcheck(device, name):
         value.requires_grad_() if name in DIFFERENTIABLE and is_batched(value) else value
         for value in arguments_for(name, device)
     ]
+    if name == "fourier_sums":
+        arguments[2] = arguments[2].detach()
     assert set(torch.library.opcheck(getattr(OPS, name).default, tuple(arguments)).values()) == {"SUCCESS"}
 
 

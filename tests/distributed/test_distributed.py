@@ -10,7 +10,7 @@ import oracle
 import pytest
 import torch
 import torch.distributed as dist
-from cases import COMPOSITES, in_units
+from cases import COMPOSITES, burn_in, in_units
 
 import stein_ext as se
 from stein_ext.distributed import _blocks
@@ -95,6 +95,27 @@ def test_every_kind_of_kernel(on_ranks, name):
     torch.testing.assert_close(
         got.null_distribution, se.ksd_test(x, s, kernel, n_resamples=9, alpha=0.5).null_distribution
     )
+
+
+@pytest.mark.parametrize("name", ["whitened", "linear", "burn-in"])
+def test_the_sketch_is_that_of_one_process(on_ranks, name):
+    (x, s), kernel, weights = oracle.sample(40_000, 3), COMPOSITES.get(name), torch.rand(40_000)
+    x, s = burn_in(x, s) if name == "burn-in" else (x, s)
+    got = the_same(on_ranks("approximate_ksd", shards([3, 0, 25_000, 14_997], x, s, kernel, weights=weights)))
+    expected = se.approximate_ksd(x, s, kernel, weights=weights, generator=torch.Generator().manual_seed(0))
+    assert got.error > 0
+    assert (got.value.item(), got.error.item()) == pytest.approx(
+        (expected.value.item(), expected.error.item()), 1e-6, 1e-9
+    )
+
+
+def test_a_small_or_bad_sketch(on_ranks):
+    x, s = oracle.sample(500, 2)
+    got = the_same(on_ranks("approximate_ksd", calls := shards([0, 200, 300], x, s)))
+    assert (got.value.item(), got.error.item()) == pytest.approx((se.ksd(x, s).item(), 0), 1e-10)
+    for rtol, cause in (0.1, "the ranks differ in rtol"), (0, "rtol must be"):
+        calls[1] = calls[1][0], {"rtol": rtol}
+        assert all(cause in str(error) for error in on_ranks("approximate_ksd", calls))
 
 
 def test_the_default_is_whitened_as_on_one_process(on_ranks):

@@ -54,6 +54,7 @@ FEW = {"n_resamples": 19}
 FUNCTIONS = {
     "ksd": se.ksd,
     "ksd_squared": se.ksd_squared,
+    "approximate_ksd": lambda *given: se.approximate_ksd(*given).value,
     "cumulative_ksd": se.cumulative_ksd,
     "stein_gram": se.stein_gram,
     "stein_terms": se.stein_terms,
@@ -94,7 +95,7 @@ OF_MODELS = {
     "svgd": lambda *given: side_by_side(se.svgd(*given, steps=2)),
     "ksd_descent": partial(se.ksd_descent, kernel=KERNEL, steps=2),
 }
-OF_BATCHES = "ksd", "ksd_squared", "AffineCritic", "median_bandwidth"
+OF_BATCHES = "ksd", "approximate_ksd", "ksd_squared", "AffineCritic", "median_bandwidth"
 
 
 def as_dict(x):
