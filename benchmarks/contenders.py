@@ -23,6 +23,12 @@ def stein_ext(x: np.ndarray, s: np.ndarray, h: float) -> Calls:
     return [lambda: float(se.ksd_squared(x, s, se.RBF(h), statistic="v", backend="native", progress=False))]
 
 
+def stein_ext_sketch(x: np.ndarray, s: np.ndarray, h: float) -> Calls:
+    import stein_ext as se
+
+    return [lambda: float(se.approximate_ksd(x, s, se.RBF(h), backend="native", progress=False).value) ** 2]
+
+
 def torch_eager(x: np.ndarray, s: np.ndarray, h: float, compiled: bool = False) -> Calls:
     import plain_torch
     import torch
@@ -85,7 +91,7 @@ def stein_thinning(x: np.ndarray, s: np.ndarray, h: float) -> Calls:
     return [lambda: float(ksd(lambda i, j: u(x[i], x[j], s[i], s[j]), len(x))[-1]) ** 2]
 
 
-CONTENDERS = {call.__name__: call for call in (stein_ext, torch_eager)}
+CONTENDERS = {call.__name__: call for call in (stein_ext, stein_ext_sketch, torch_eager)}
 CONTENDERS["torch_compiled"] = partial(torch_eager, compiled=True)
 CONTENDERS |= {call.__name__: call for call in (pykeops, coreax, kernax, ksddescent, kgof, stein_thinning)}
 

@@ -67,8 +67,8 @@ def draw(results: Results, path: str) -> None:
     for (name, d), rows in results.items():
         for panel, key in zip(panels[:, DIMENSIONS.index(d)], ("seconds", "megabytes"), strict=True):
             values = [row[key] if key == "seconds" else max(1, row[key]) for row in rows.values()]
-            style = {"color": f"C{list(CONTENDERS).index(name)}", "linewidth": 3 if name == "stein_ext" else 1}
-            panel.loglog(list(rows), values, "o-", label=name.replace("torch_", "torch, "), markersize=4, **style)
+            style = {"color": f"C{list(CONTENDERS).index(name)}", "linewidth": 3 if name.startswith("stein_ext") else 1}
+            panel.loglog(list(rows), values, "o-", label=name.replace("torch_", "torch, ").replace("_sketch", ", to 1%"), markersize=4, **style)
     for (top, bottom), d in zip(panels.T, DIMENSIONS, strict=True):
         top.set_title(f"d = {d}")
         bottom.set_xlabel("n")
@@ -83,7 +83,7 @@ if __name__ == "__main__":
     print(f"{'':22}" + "".join(f"{f'n = {n}':>22}" for n in SIZES))
     for d in DIMENSIONS:
         for name in CONTENDERS:
-            if not name.startswith("torch") and importlib.util.find_spec(name) is None:
+            if not name.startswith(("torch", "stein_ext")) and importlib.util.find_spec(name) is None:
                 continue
             rows, cause = run(name, d)
             for row in list(rows.values())[:2]:
