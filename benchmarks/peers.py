@@ -68,7 +68,14 @@ def draw(results: Results, path: str) -> None:
         for panel, key in zip(panels[:, DIMENSIONS.index(d)], ("seconds", "megabytes"), strict=True):
             values = [row[key] if key == "seconds" else max(1, row[key]) for row in rows.values()]
             style = {"color": f"C{list(CONTENDERS).index(name)}", "linewidth": 3 if name.startswith("stein_ext") else 1}
-            panel.loglog(list(rows), values, "o-", label=name.replace("torch_", "torch, ").replace("_sketch", ", to 1%"), markersize=4, **style)
+            panel.loglog(
+                list(rows),
+                values,
+                "o-",
+                label=name.replace("torch_", "torch, ").replace("_sketch", ", to 1%"),
+                markersize=4,
+                **style,
+            )
     for (top, bottom), d in zip(panels.T, DIMENSIONS, strict=True):
         top.set_title(f"d = {d}")
         bottom.set_xlabel("n")

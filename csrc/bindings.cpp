@@ -125,10 +125,10 @@ void bind_structs(py::module_& module) {
   {
     using S = Problem;
     bind_struct(module, "Problem", REQUIRED(batch), REQUIRED(d), REQUIRED(is_double),
-                REQUIRED(with_features), OPTIONAL(any_profile), REQUIRED(profile), REQUIRED(beta),
-                REQUIRED(gain), REQUIRED(stretch), REQUIRED(bandwidth), REQUIRED(centre),
-                REQUIRED(metric), REQUIRED(precision), REQUIRED(whitener), REQUIRED(owners),
-                REQUIRED(sources));
+                REQUIRED(with_features), OPTIONAL(any_profile), OPTIONAL(is_base),
+                REQUIRED(profile), REQUIRED(beta), REQUIRED(gain), REQUIRED(stretch),
+                REQUIRED(bandwidth), REQUIRED(centre), REQUIRED(metric), REQUIRED(precision),
+                REQUIRED(whitener), REQUIRED(owners), REQUIRED(sources));
   }
   {
     using S = PullOptions;

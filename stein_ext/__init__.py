@@ -15,8 +15,10 @@ from stein_ext.diagnostics import Finding, KSDDiagnostics, ParameterSummary, Rep
 from stein_ext.discrepancies import (
     SteinTerms,
     cumulative_ksd,
+    kernel_matvec,
     ksd,
     ksd_squared,
+    mmd_squared,
     stein_gram,
     stein_matvec,
     stein_terms,
@@ -25,6 +27,7 @@ from stein_ext.discrepancies import (
 from stein_ext.discrepancies.discrete import discrete_ksd_squared
 from stein_ext.draws import Draws
 from stein_ext.estimation import Expectation, expectation
+from stein_ext.estimation.score import estimate_score
 from stein_ext.gof import (
     AggregatedResult,
     CriticResult,
@@ -117,6 +120,7 @@ __all__ = [
     "cumulative_ksd",
     "discrete_ksd_squared",
     "discrete_ksd_test",
+    "estimate_score",
     "expectation",
     "flatten_events",
     "from_arviz",
@@ -129,6 +133,7 @@ __all__ = [
     "fssd_test",
     "incomplete_ksd_test",
     "info",
+    "kernel_matvec",
     "ksd",
     "ksd_descent",
     "ksd_diagnostics",
@@ -138,6 +143,7 @@ __all__ = [
     "lsd",
     "lsd_test",
     "median_bandwidth",
+    "mmd_squared",
     "mode_weight_test",
     "nystrom_ksd_test",
     "read_array",
@@ -164,6 +170,6 @@ _arguments.describe_shared(globals()[name] for name in __all__)
 
 def __getattr__(name: str) -> ModuleType:
     # On first use, since some need an optional package.
-    if name in ("compat", "distributed", "plot"):
+    if name in ("compat", "distributed", "jax", "plot"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

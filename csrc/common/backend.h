@@ -64,6 +64,7 @@ struct Problem {
   bool is_double;
   bool with_features;  // or else the workspace is the exact copy alone
   bool any_profile;    // RBF too takes the layout of the others, which alone gives h du/dh
+  bool is_base;        // k in place of u: for row_sums and matvec, without a metric
   Profile profile;
   double beta;
   double gain;

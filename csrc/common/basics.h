@@ -91,7 +91,7 @@ STEIN_INLINE double length_of(const Problem& problem, Index item) {
 // The factor from a unit-bandwidth value to u.
 STEIN_INLINE double amplitude_of(const Problem& problem, Index item) {
   const double length = length_of(problem, item);
-  return problem.gain / (length * length);
+  return problem.is_base ? problem.gain : problem.gain / (length * length);
 }
 
 template <class Visitor>

@@ -2,6 +2,8 @@
 // differences, which lose nothing however far from the centre the pair lies.
 #pragma once
 
+#include <type_traits>
+
 #include "common/pair.h"
 
 namespace stein::STEIN_TARGET {
@@ -85,7 +87,8 @@ template <class V>
 STEIN_KERNEL_INLINE V diagonal_value(const Problem& problem, Index item, V squared_score) {
   V value;
   with_profile(problem.profile, problem.beta, [&](auto phi) {
-    value = stein_value(phi(V(0)), squared_score, V(double(problem.d)), V(0));
+    value =
+        problem.is_base ? V(1) : stein_value(phi(V(0)), squared_score, V(double(problem.d)), V(0));
   });
   return V(amplitude_of(problem, item)) * value;
 }
@@ -228,6 +231,12 @@ template <class V>
 STEIN_KERNEL_INLINE V direct_value(const Derivatives<V>& phi, const PairSums<V>& sums, Index d) {
   const V cross = (sums.owner_drift - sums.source_drift) + V(double(d));
   return stein_value(phi, sums.scores, cross, sums.metric);
+}
+
+// The safe path's counterpart of Layout::value.
+template <class Layout, class V>
+STEIN_KERNEL_INLINE V safe_value(const Derivatives<V>& phi, const PairSums<V>& sums, Index d) {
+  return std::is_same_v<Layout, BaseLayout> ? phi.factor * phi.value : direct_value(phi, sums, d);
 }
 
 // k, s't k, s'grad_y k, t'grad_x k and the trace, for the source x and the owner y.

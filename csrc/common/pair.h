@@ -147,14 +147,47 @@ struct GeneralLayout {
   }
 };
 
+// The base kernel k in place of u.
+struct BaseLayout {
+  static constexpr int kProducts = 1, kTerms = 1, kImageTerm = 0;
+  static constexpr bool kPreconditioned = false, kWithRbf = true, kWithOthers = true;
+
+  template <class V>
+  STEIN_KERNEL_INLINE static void features(V w, V, V, V* out) {
+    out[0] = w;
+  }
+  template <class V>
+  STEIN_KERNEL_INLINE static void add_terms(V w, V, V, V* terms) {
+    terms[0] = terms[0] - V(0.5) * w * w;
+  }
+  template <class V>
+  STEIN_KERNEL_INLINE static V value(Rbf, const V* products, const V* owner, const V* source) {
+    return Math<V>::exp(products[0] + (owner[0] + source[0]));
+  }
+  template <class Phi, class V>
+  STEIN_KERNEL_INLINE static V value(Phi phi, const V* products, const V* owner, const V* source) {
+    const Derivatives<V> at = phi(squared_distance<0>(products, owner, source));
+    return at.factor * at.value;
+  }
+  template <class Phi, class V, class T>
+  STEIN_KERNEL_INLINE static V excess(Phi phi, Trust<T> trust, const V* products, const V* owner,
+                                      const V* source) {
+    return excess_in_distance(phi, trust, products, owner, source);
+  }
+};
+
 // The norm by which Trust::suspects knows a point.
 template <class Layout, class V>
 STEIN_KERNEL_INLINE V norm_of(const V* terms) {
   return V(2) * Math<V>::max(-terms[0], -terms[Layout::kImageTerm]);
 }
 
-template <class Visitor>
+// Consumers that do not serve the base kernel leave out its code.
+template <bool kWithBase = false, class Visitor>
 auto with_layout(const Problem& problem, Visitor visit) {
+  if constexpr (kWithBase) {
+    if (problem.is_base) return visit(BaseLayout{});
+  }
   if (problem.metric != Metric::identity) return visit(GeneralLayout<true>{});
   const bool is_gaussian = problem.profile == Profile::rbf && !problem.any_profile;
   return is_gaussian ? visit(GaussianLayout{}) : visit(GeneralLayout<false>{});

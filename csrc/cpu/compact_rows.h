@@ -247,7 +247,7 @@ bool write_result(const CompactJob& job, const CompactRows<T>& rows, const Conte
   using V = Pack<T, 1>;
   const Index n = rows.n, d = rows.d;
   if (job.goal == Goal::distances) return true;
-  const bool is_unbiased = job.at || (job.goal != Goal::witness && job.statistic == Statistic::u);
+  const bool is_unbiased = job.at || job.statistic == Statistic::u;
   double own = 0, trace = 0;  // phi(0) and -2 phi'(0) d, or zeros without the diagonal
   with_profile(job.profile, job.beta, [&](auto profile) {
     const auto phi = profile(Pack<double, 1>(0));

@@ -19,7 +19,7 @@ namespace {
 
 Index workspace_bytes(const Problem& problem, Side side) {
   return with_precision(problem.is_double, [&](auto real) {
-    return with_layout(problem, [&](auto layout) {
+    return with_layout<true>(problem, [&](auto layout) {
       return problem.batch * Panels<decltype(real), decltype(layout)>::bytes(problem, side);
     });
   });
@@ -27,7 +27,7 @@ Index workspace_bytes(const Problem& problem, Side side) {
 
 void prepare(const Problem& problem, Side side, Range range, const Context& context) {
   const auto prepare_one = with_precision(problem.is_double, [&](auto real) {
-    return with_layout(
+    return with_layout<true>(
         problem, [&](auto layout) { return &prepare_panel<decltype(real), decltype(layout)>; });
   });
   if (side == Side::owners && range.begin == 0) {

@@ -107,11 +107,11 @@ class TileEngine final : public Tiles<T> {
   using Products = V[Layout::kProducts][kTileSources];
   static constexpr int kPanel = Panels<T, Layout>::kPanel;
   // Up to this d, a trip through the buffer costs more than a small register block does.
-  static constexpr int kShallow = kVectorBytes == 64 ? (Layout::kProducts == 2 ? 16 : 13) : 8;
+  static constexpr int kShallow = kVectorBytes == 64 ? (Layout::kProducts <= 2 ? 16 : 13) : 8;
   // Sources per step there. More of them save loads, but leave the epilogue too few registers.
   static constexpr int kShallowRows = kVectorBytes == 64 && Layout::kProducts < 4 ? 2 : 1;
   static constexpr int kMostShallowRows =
-      kVectorBytes == 64 && Layout::kProducts == 2 ? 4 : kShallowRows;
+      kVectorBytes == 64 && Layout::kProducts <= 2 ? 4 : kShallowRows;
 
  public:
   TileEngine(const Task& task, Phi phi)
@@ -248,14 +248,14 @@ class TileEngine final : public Tiles<T> {
                                                          Index first_source, V* u) const {
     for (int j = 0; j < kTileSources && first_source + j < task_.sources.end; j += 2) {
       if (!(untrusted >> j & 3)) continue;
-      for_each_direct_pair(task_, pair_.owners, pair_.sources, first_source + j,
-                           [&](int lane, auto& sums) {
-                             STEIN_UNROLL
-                             for (int e = 0; e < 2; ++e) {
-                               store_as(reinterpret_cast<T*>(u + j + e) + lane,
-                                        direct_value(phi_(sums[e].r), sums[e], pair_.owners.d));
-                             }
-                           });
+      for_each_direct_pair(
+          task_, pair_.owners, pair_.sources, first_source + j, [&](int lane, auto& sums) {
+            STEIN_UNROLL
+            for (int e = 0; e < 2; ++e) {
+              store_as(reinterpret_cast<T*>(u + j + e) + lane,
+                       safe_value<Layout>(phi_(sums[e].r), sums[e], pair_.owners.d));
+            }
+          });
     }
   }
 
@@ -287,7 +287,7 @@ class TileEngine final : public Tiles<T> {
 // Calls consume(tiles) with the engine that serves the task's problem.
 template <class T, class Consume>
 void with_tiles(const Task& task, Consume consume) {
-  with_layout(task.problem, [&](auto layout) {
+  with_layout<true>(task.problem, [&](auto layout) {
     using Layout = decltype(layout);
     with_profile_of<Layout>(task.problem, [&](auto phi) {
       consume(static_cast<const Tiles<T>&>(TileEngine<T, Layout, decltype(phi)>(task, phi)));

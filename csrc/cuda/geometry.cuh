@@ -20,7 +20,7 @@ static_assert(kSourceAlignment % kBlockSources == 0);
 
 // Groups of owners per warp: as many as leave every product's accumulators in registers.
 template <class T, class Layout>
-constexpr int kRowTiles = sizeof(T) == 4 ? 6 - Layout::kProducts : 1;
+constexpr int kRowTiles = sizeof(T) == 4 ? (Layout::kProducts == 1 ? 4 : 6 - Layout::kProducts) : 1;
 
 template <class T, class Layout>
 struct Geometry {

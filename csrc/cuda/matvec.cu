@@ -27,7 +27,7 @@ class Matvec : public OwnerSums<T, kRows> {
 }  // namespace
 
 Index matvec(const Problem& problem, const Job& job, const Context& context) {
-  return run_tiles<Matvec>(problem, job, context);
+  return run_tiles<Matvec, true>(problem, job, context);
 }
 
 }  // namespace stein::STEIN_TARGET

@@ -187,7 +187,7 @@ void prepare_kernel(STEIN_CONSTANT Preparation<T, Layout> job) {
 
 Index workspace_bytes(const Problem& problem, Side side) {
   return with_precision(problem.is_double, [&](auto real) {
-    return with_layout(problem, [&](auto layout) {
+    return with_layout<true>(problem, [&](auto layout) {
       return Workspace<decltype(real), decltype(layout)>(problem, side).bytes(problem.batch);
     });
   });
@@ -195,7 +195,7 @@ Index workspace_bytes(const Problem& problem, Side side) {
 
 void prepare(const Problem& problem, Side side, Range range, const Context& context) {
   with_precision(problem.is_double, [&](auto real) {
-    with_layout(problem, [&](auto layout) {
+    with_layout<true>(problem, [&](auto layout) {
       using T = decltype(real);
       using Layout = decltype(layout);
       const Index first = range.begin / kGroup, groups = ceil_div(range.end, kGroup) - first;

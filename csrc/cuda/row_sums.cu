@@ -28,7 +28,7 @@ class RowSums : public OwnerSums<T, kRows> {
 }  // namespace
 
 Index row_sums(const Problem& problem, const Job& job, const Context& context) {
-  return run_tiles<RowSums>(problem, job, context);
+  return run_tiles<RowSums, true>(problem, job, context);
 }
 
 }  // namespace stein::STEIN_TARGET

@@ -179,7 +179,7 @@ class TileEngine {
       for (int e = 0; e < 4; ++e) {
         const PairSums<double>& pair = sums[e / 2][e % 2];
         const auto phi = exact_profile(problem.profile, problem.beta, pair.r);
-        values[e] = T(direct_value(phi, pair, problem.d));
+        values[e] = T(safe_value<Layout>(phi, pair, problem.d));
       }
       // Selects, since an index known only at run time would move the tile to local memory.
       for_each_entry<kRows>([&](int row, int column, int e) {
@@ -267,10 +267,10 @@ constexpr bool kCollects = false;
 template <class Sink>
 constexpr bool kCollects<Sink, decltype(void(&Sink::collect))> = true;
 
-template <template <class, int> class Sink>
+template <template <class, int> class Sink, bool kWithBase = false>
 Index run_tiles(const Problem& problem, const Job& job, const Context& context) {
   return with_precision(problem.is_double, [&](auto real) {
-    return with_layout(problem, [&](auto layout) {
+    return with_layout<kWithBase>(problem, [&](auto layout) {
       using T = decltype(real);
       using Layout = decltype(layout);
       using Chosen = Sink<T, kRowTiles<T, Layout>>;

@@ -38,6 +38,8 @@ def paired(problem: Problem) -> Tensor:
 def diagonal(problem: Problem, scores: Tensor) -> Tensor:
     """u(x, x) for these scores, as (batch, n)."""
     s, zero = scores * problem.length, torch.zeros_like(problem.length)
+    if problem.is_base:
+        return (problem.profile.value(zero) * problem.amplitude)[..., 0].expand(scores.shape[:2])
     return (stein_value(problem.profile.derivatives(zero), dot(s, s), zero + problem.trace, zero) * problem.amplitude)[
         ..., 0
     ]

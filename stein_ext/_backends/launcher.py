@@ -152,6 +152,7 @@ class Launcher:
             is_double=x.dtype == torch.float64,
             with_features=job.with_features,
             any_profile=job.consumer == "pullback" and job.pull.in_bandwidth,
+            is_base=problem.is_base,
             profile=getattr(module.Profile, problem.profile.name),
             beta=problem.profile.beta,
             gain=problem.gain,

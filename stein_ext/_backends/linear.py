@@ -95,6 +95,9 @@ class Moments(Twin):
     ) -> tuple[Tensor, Tensor]:
         (batch, n, d), side = problem.rows.x.shape, self._side(problem, problem.rows)
         w = torch.ones_like(side.a) if weights is None else weights[..., None]
+        if problem.is_base:
+            earlier = torch.nn.functional.pad(w * side.p, (0, 0, 1, -1)).cumsum(1)
+            return dot(side.p, earlier)[..., 0], dot(side.p, side.p)[..., 0]
         if window != TRIANGLE:
             lower = w.new_zeros(batch, n, 1)
             for items, rows, products in self._lower_products(problem, lambda *index: w[index], window, progress):
@@ -153,6 +156,9 @@ class Moments(Twin):
 
     def matvec(self, problem: Problem, v: Tensor, progress: Progress) -> Tensor:
         (_, n, d), (_, m, count) = problem.rows.x.shape, v.shape
+        if problem.is_base:
+            rows, columns = self._sides(problem)
+            return self.product(rows.p, self.product(columns.p.mT, v.double()))
         by_moments, by_tiles = count * ((n + m) * d * (d + 32) + _CALL_WORK), n * m * (2 * d + count + 32)
         if d > max(n, m) or by_moments > by_tiles + 2 * _CALL_WORK:
             return super().matvec(problem, v, progress)

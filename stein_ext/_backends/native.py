@@ -77,7 +77,8 @@ class Native(Launcher):
     def matvec(self, problem: Problem, v: Tensor, progress: Progress) -> Tensor:
         product = self._zeros(len(v), problem.rows.n, v.shape[2])
         operand = v.to(problem.rows.x.dtype).contiguous()
-        self._run(problem, Job("matvec", problem.rows, problem.columns, product, operand, v.shape[2]), progress)
+        consumer = "row_sums" if v.shape[2] == 1 else "matvec"  # which keeps a single column in registers
+        self._run(problem, Job(consumer, problem.rows, problem.columns, product, operand, v.shape[2]), progress)
         return product
 
     def dense(self, problem: Problem, separate: bool, progress: Progress) -> Tensor:

@@ -55,6 +55,7 @@ class Problem:
     gain: float
     stretch: float
     metric: Metric | None
+    is_base: bool = False  # k in place of u, for the row sums and the product
 
     @property
     def batch(self) -> int:
@@ -68,7 +69,7 @@ class Problem:
     @property
     def amplitude(self) -> Tensor:
         """(batch, 1, 1): u, over its value at unit bandwidth."""
-        return self.gain / self.length**2
+        return torch.full_like(self.length, self.gain) if self.is_base else self.gain / self.length**2
 
     @property
     def trace(self) -> Tensor | int:
@@ -81,7 +82,13 @@ class Problem:
         return self.metric.apply(self.metric.precision, rows) if self.metric else rows
 
     def call(self, operation: str, backend: str) -> Call:
-        return Call(operation, self.rows.x, backend, self.profile, self.metric is not None)
+        return Call(
+            f"base {operation}" if self.is_base else operation,
+            self.rows.x,
+            backend,
+            self.profile,
+            self.metric is not None,
+        )
 
     def part(self, items: slice, rows: slice = slice(None), columns: slice = slice(None)) -> "Problem":
         samples = self.rows.part(rows, items), self.columns.part(columns, items)

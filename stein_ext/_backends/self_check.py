@@ -1,6 +1,7 @@
 """The CUDA kernels may meet a card that they have never run on, so each family is checked before its first use."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -77,6 +78,10 @@ def _compactly(goal: str, kernels: Any, case: _Case) -> list[Tensor]:
     return [torch.stack(kernels.pullback(problem, None, Pull(), _QUIET)[:2], 1) * (2 / _POINTS**2)]
 
 
+def _products(kernels: Any, problem: Problem) -> list[Tensor]:
+    return [kernels.matvec(problem, problem.rows.score[..., :columns], _QUIET) for columns in (1, 3)]
+
+
 def _distances(kernels: Any, case: _Case) -> list[Tensor]:
     engine: Any = kernels.compact if isinstance(kernels, Native) else kernels
     return [engine.squared_distances(case.problem.rows.x.double(), torch.float64).sort().values]
@@ -87,7 +92,9 @@ KERNELS: dict[str, Callable[[Any, _Case], Any]] = {
     "block sums": lambda k, case: [k.block_sums(case.problem, case.factor, [5, 6, 64, _POINTS], _QUIET)],
     "sign forms": lambda k, case: [k.forms(case.problem, case.signs, _QUIET, factor=case.factor)],
     "count forms": lambda k, case: [k.forms(case.problem, case.counts, _QUIET)],
-    "product": lambda k, case: [k.matvec(case.problem, case.problem.rows.score[..., :3], _QUIET)],
+    "product": lambda k, case: _products(k, case.problem),
+    "base row sums": lambda k, case: k.row_sums(replace(case.problem, is_base=True), case.factor, _QUIET),
+    "base product": lambda k, case: _products(k, replace(case.problem, is_base=True)),
     "matrix": lambda k, case: [k.dense(case.problem, False, _QUIET)],
     "terms": lambda k, case: k.dense(case.problem, True, _QUIET).unbind(1),
     "witness": lambda k, case: [k.witness(case.problem, _QUIET, case.factor)],
@@ -107,7 +114,7 @@ KERNELS: dict[str, Callable[[Any, _Case], Any]] = {
 def families_of(kernel: str) -> Iterator[Family]:
     has_profile = kernel not in ("RBM score", "Fourier sums", "distances")
     profiles = PROFILES if has_profile else ["rbf"]
-    metrics = [False, True] if has_profile and not kernel.startswith("small") else [False]
+    metrics = [False, True] if has_profile and not kernel.startswith(("small", "base")) else [False]
     for dtype, profile, metric, d in product((torch.float32, torch.float64), profiles, metrics, _DEPTHS):
         yield Family(kernel, dtype, profile, metric, d)
 

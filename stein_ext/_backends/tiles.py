@@ -113,6 +113,8 @@ class Tile:
         return cross
 
     def values(self) -> Tensor:
+        if self.problem.is_base:
+            return self.problem.profile.value(self.r)
         phi, factors = self.problem.profile.factored(self.r)
         return stein_value(phi, self.scores(), self.cross(), self.metric, factors)
 

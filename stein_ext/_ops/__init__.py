@@ -4,6 +4,7 @@ from stein_ext._backends.linear import LinearProfile
 from stein_ext._backends.profiles import FLOAT32_POINTS, shape_of
 from stein_ext._backends.user_profile import UserProfile
 from stein_ext._ops.algebra import cholesky, eigenvalues, factorise, host_product, product
+from stein_ext._ops.base_kernel import kernel_matvec, kernel_total
 from stein_ext._ops.covariance import covariance, estimate, has_correlations
 from stein_ext._ops.fourier import fourier_sums
 from stein_ext._ops.library import KernelArguments
@@ -31,6 +32,8 @@ __all__ = [
     "fourier_sums",
     "has_correlations",
     "host_product",
+    "kernel_matvec",
+    "kernel_total",
     "median_bandwidth",
     "paired_values",
     "product",

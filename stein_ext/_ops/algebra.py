@@ -24,6 +24,10 @@ def _product_gradients(wanted: set[str], upstream: Tensor, a: Tensor, b: Tensor,
     "_product(Tensor a, Tensor b, str backend='auto')",
     fake=lambda a, b, _: a.new_empty(*a.shape[:2], b.shape[2]),
     backward=_product_gradients,
+    tangents={
+        "a": lambda tangent, _, b, backend: product(tangent, b, backend),
+        "b": lambda tangent, a, _, backend: product(a, tangent, backend),
+    },
 )
 def product(a: Tensor, b: Tensor, backend: str) -> Tensor:
     """(batch, n, m), from (batch, n, depth) and (batch, depth, m)."""

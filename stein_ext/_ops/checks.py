@@ -6,11 +6,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from stein_ext._backends.planning import plan
 from stein_ext._backends.problem import Problem, Sample
 from stein_ext._backends.profiles import shape_of
 from stein_ext._ops.algebra import factorise
 from stein_ext._ops.library import KernelArguments
 from stein_ext._util.checks import check_bandwidths, check_finite, check_tensor, is_finite, overflow_error
+from stein_ext._util.memory import check_fits
 from stein_ext._util.metric import Metric
 from stein_ext._util.run import Run
 
@@ -90,3 +92,22 @@ def without_overflow(compute: Callable[[Problem], Tensor], problem: Problem, dty
         del result
         return without_overflow(compute, problem.widened(), dtype)
     raise overflow_error(dtype)
+
+
+def checked_product(problem: Problem, v: Tensor, x: Tensor, label: str, run: Run) -> Tensor:
+    """The problem's matrix times `v`, in the dtype of `x`."""
+    m = problem.columns.n
+    if v.ndim == 3 and v.shape[1] != m:
+        raise ValueError(f"v has {v.shape[1]} rows, but the matrix has {m} columns")
+    check_tensor(v, "v", (len(x), m, "b"), x)
+    check_finite(v, "v")
+    check_fits(12 * len(x) * problem.rows.n * v.shape[2], x.device, f"a product of {problem.rows.n} × {v.shape[2]}")
+    # Each column is brought near 1 by a power of two, so that its products neither overflow nor vanish.
+    tiny = torch.finfo(v.dtype).tiny
+    scale = v.detach().abs().amax(1, keepdim=True).clamp(min=tiny).log2_().floor_().sub_(1).exp2_().clamp(min=tiny)
+
+    def compute(problem: Problem) -> Tensor:
+        with run.bar(label) as bar:
+            return plan(problem.call("product", run.backend)).matvec(problem, v / scale, bar).mul_(scale)
+
+    return without_overflow(compute, problem, x.dtype)

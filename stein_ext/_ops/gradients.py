@@ -1,10 +1,12 @@
-"""Each op's derivative, in terms of the backward ops. Those have none, so a second derivative raises."""
+"""Each op's derivative, in terms of the backward ops. Only those in the scores have derivatives of their own."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from stein_ext._ops.base_kernel import kernel_matvec
+from stein_ext._ops.in_scores import score_gradient
 from stein_ext._ops.library import Gradients, KernelArguments
 from stein_ext._ops.pullbacks import discrepancy_backward, matrix_backward, sample_gradients, witness_backward
 from stein_ext._ops.weights import largest_of
@@ -28,6 +30,9 @@ def discrepancy_gradients(
     kernel: KernelArguments,
     *options: Any,
 ) -> Gradients:
+    # A root's gradient in the scores would need its value again, which is worth it only for a second derivative.
+    if wanted == {"score"} and (options[0] != "root" or torch.is_grad_enabled()):
+        return {"score": upstream[:, None, None] * score_gradient(x, score, weights, kernel, *options)}
     if wanted <= {"x", "score"}:
         return dict(
             zip(("x", "score"), sample_gradients(upstream, x, score, weights, kernel, *options).unbind(1), strict=True)
@@ -80,6 +85,10 @@ def witness_gradients(
     run: Run,
     weights: Tensor | None,
 ) -> Gradients:
+    if wanted == {"score"}:
+        pull = kernel_matvec(upstream, x, at, kernel, run) / x.shape[1]
+        return {"score": pull if weights is None else (pull * weights[..., None]).to(x.dtype)}
+
     def pulled(in_at: bool) -> Tensor:
         return witness_backward(upstream, x, score, at, kernel, in_at, run, weights)
 
@@ -90,3 +99,16 @@ def witness_gradients(
             "weights": packed[..., -2].to((x if weights is None else weights).dtype)
         }
     return gradients
+
+
+def discrepancy_tangent(tangent: Tensor, *arguments: Any) -> Tensor:
+    """In the scores."""
+    return (score_gradient(*arguments) * tangent).sum((1, 2))
+
+
+def witness_tangent(
+    tangent: Tensor, x: Tensor, _: Tensor, at: Tensor, kernel: KernelArguments, run: Run, weights: Tensor | None
+) -> Tensor:
+    """In the scores."""
+    tangent = tangent if weights is None else (tangent * weights[..., None]).to(x.dtype)
+    return kernel_matvec(tangent, at, x, kernel, run) / x.shape[1]

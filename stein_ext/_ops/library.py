@@ -1,13 +1,15 @@
 """Registers a Python function as a torch op, with its derivatives and its rule for vmap."""
 
 import ast
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from stein_ext._backends.profiles import Profile
+from stein_ext._backends.profiles import Profile, shape_of
 from stein_ext._ops.internals import PRIVATE, Private
 from stein_ext._util import waits
 from stein_ext._util.checks import is_concrete
@@ -21,6 +23,8 @@ Op = Callable[..., Tensor]
 Gradients = dict[str, Tensor]
 # Maps the names of the arguments that want a gradient, the output's gradient and the arguments to those gradients.
 Backward = Callable[..., Gradients]
+# By an argument's name: maps its tangent, and then the arguments, to its part of the output's tangent.
+Tangents = dict[str, Op]
 
 KERNEL = "Tensor bandwidth, Tensor? preconditioner, str profile, float c, float beta"
 SAMPLES = f"Tensor x, Tensor score, Tensor? y, Tensor? score_y, {KERNEL}"
@@ -38,6 +42,10 @@ class KernelArguments(NamedTuple):
     profile: str | Profile
     c: float = 1.0
     beta: float = -0.5
+
+    def gain(self) -> float:
+        """k(x, x), for a built-in profile."""
+        return shape_of(self.profile, self.c, self.beta).gain
 
 
 class _Schema:
@@ -80,7 +88,12 @@ def _any_requires_grad(arguments: tuple[Any, ...]) -> bool:
     return any(getattr(argument, "requires_grad", False) for argument in arguments)
 
 
-def _function_for(schema: _Schema, base: type, forward: Op, backward: Backward | None) -> Any:
+class _Rules(NamedTuple):
+    backward: Backward | None
+    tangents: Tangents
+
+
+def _function_for(schema: _Schema, base: type, forward: Op, rules: _Rules) -> Any:
     """Left alone, torch would drop an op's derivatives silently. This gives the right ones, or raises.
 
     `forward` takes the op's arguments, and then whether gradients are on.
@@ -88,11 +101,33 @@ def _function_for(schema: _Schema, base: type, forward: Op, backward: Backward |
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.constants = [None if isinstance(value, Tensor) else value for value in inputs[:-1]]
-        ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in inputs[:-1]))
+        ctx.save_for_backward(*(tensors := [value if isinstance(value, Tensor) else None for value in inputs[:-1]]))
+        ctx.save_for_forward(*tensors)
+        ctx.set_materialize_grads(False)
 
-    def pull_back(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        saved = zip(ctx.saved_tensors, ctx.constants, strict=True)
-        arguments = [constant if value is None else value for value, constant in saved]
+    def arguments_of(ctx: Any) -> list[Any]:
+        return [
+            constant if value is None else value
+            for value, constant in zip(ctx.saved_tensors, ctx.constants, strict=True)
+        ]
+
+    def push_forward(ctx: Any, *tangents: Tensor | None) -> Tensor:
+        moved = {name: tangent for name, tangent in zip(schema.names, tangents, strict=False) if tangent is not None}
+        if PRIVATE is None or moved.keys() - rules.tangents.keys():
+            raise NotImplementedError(
+                f"stein_ext::{schema.name} has no forward-mode derivative in {' and '.join(moved)}"
+            )
+        # An outer forward level must see these operations, and this one must not.
+        with PRIVATE.set_forward_mode(True):
+            arguments = [
+                forward_ad.unpack_dual(each).primal if isinstance(each, Tensor) else each for each in arguments_of(ctx)
+            ]
+            return functools.reduce(torch.add, (rules.tangents[name](moved[name], *arguments) for name in moved))
+
+    def pull_back(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        if upstream is None:
+            return (None,) * (len(schema.names) + 1)
+        arguments, backward = arguments_of(ctx), rules.backward
         given = zip(schema.names, arguments, ctx.needs_input_grad, strict=False)
         wanted = {name: value for name, value, on in given if on}
         gradients = backward(set(wanted), upstream, *arguments) if backward else {}
@@ -102,17 +137,22 @@ def _function_for(schema: _Schema, base: type, forward: Op, backward: Backward |
             )
         return *(gradients[name] if name in wanted else None for name in schema.names), None
 
-    methods: dict[str, Any] = {"forward": forward, "setup_context": setup_context, "backward": pull_back}
+    methods: dict[str, Any] = {
+        "forward": forward,
+        "setup_context": setup_context,
+        "backward": pull_back,
+        "jvp": push_forward,
+    }
     return type(schema.name, (base,), {name: staticmethod(method) for name, method in methods.items()})
 
 
-def _register_autograd(schema: _Schema, op: Op, compute: Op, backward: Backward | None, private: Private) -> None:
+def _register_autograd(schema: _Schema, op: Op, compute: Op, rules: _Rules, private: Private) -> None:
     def forward(*arguments: Any) -> Tensor:
         # A Function switches both modes off, which would hide the op from the levels below.
         with torch.set_grad_enabled(arguments[-1]), private.set_forward_mode(True), private.below_autograd():
             return op(*arguments[:-1])
 
-    function = _function_for(schema, private.single_level_function, forward, backward)
+    function = _function_for(schema, private.single_level_function, forward, rules)
 
     def with_autograd(keys: Any, *arguments: Any) -> Tensor:
         if private.in_forward_mode() or (torch.is_grad_enabled() and _any_requires_grad(arguments)):
@@ -125,8 +165,8 @@ def _register_autograd(schema: _Schema, op: Op, compute: Op, backward: Backward 
     _library.impl(schema.name, with_autograd, "Autograd", with_keyset=True)
 
 
-def _register_public_autograd(schema: _Schema, compute: Op, backward: Backward | None) -> None:
-    function = _function_for(schema, torch.autograd.Function, lambda *arguments: compute(*arguments[:-1]), backward)
+def _register_public_autograd(schema: _Schema, compute: Op, rules: _Rules) -> None:
+    function = _function_for(schema, torch.autograd.Function, lambda *arguments: compute(*arguments[:-1]), rules)
     _library.impl(schema.name, lambda *given: function.apply(*given, *schema.defaults[len(given) :], False), "Autograd")
 
 
@@ -173,7 +213,9 @@ def _routed(schema: _Schema, op: Op, implementation: Op, defers: bool) -> Op:
     return call
 
 
-def define(signature: str, *, fake: Op, backward: Backward | None = None, defers: bool = True) -> Callable[[Op], Op]:
+def define(
+    signature: str, *, fake: Op, backward: Backward | None = None, tangents: Tangents | None = None, defers: bool = True
+) -> Callable[[Op], Op]:
     """Decorates the implementation of `stein_ext::signature`, and returns the way to call it.
 
     If it `defers` its checks, as `_util.waits` describes, it must be safe to run on any values.
@@ -189,14 +231,15 @@ def define(signature: str, *, fake: Op, backward: Backward | None = None, defers
 
         _library.define(f"{signature} -> Tensor", tags=_TAGS)
         op, name = getattr(torch.ops.stein_ext, schema.name).default, f"stein_ext::{schema.name}"
-        pull_back = backward and schema.adapted(backward, leading=2)
+        pushes = {argument: schema.adapted(rule, leading=1) for argument, rule in (tangents or {}).items()}
+        rules = _Rules(backward and schema.adapted(backward, leading=2), pushes)
         _library.impl(schema.name, compute, "CompositeExplicitAutograd")
         torch.library.register_fake(name, schema.adapted(fake), lib=_library)
         torch.library.register_vmap(name, _vmap_rule(op, schema.names), lib=_library)
         if PRIVATE is None:
-            _register_public_autograd(schema, compute, pull_back)
+            _register_public_autograd(schema, compute, rules)
         else:
-            _register_autograd(schema, op, compute, pull_back, PRIVATE)
+            _register_autograd(schema, op, compute, rules, PRIVATE)
         return _routed(schema, op, implementation, defers) if schema.has_kernel else op
 
     return register

@@ -2,15 +2,13 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from stein_ext._backends.planning import plan
 from stein_ext._backends.problem import Problem
-from stein_ext._ops.checks import make_problem, without_overflow
+from stein_ext._ops.checks import checked_product, make_problem, without_overflow
 from stein_ext._ops.gradients import gram_gradients, matvec_gradients
 from stein_ext._ops.library import OPTIONS, SAMPLES, KernelArguments, Op, define
-from stein_ext._util.checks import check_finite, check_tensor
 from stein_ext._util.memory import check_fits
 from stein_ext._util.run import Run
 
@@ -64,19 +62,4 @@ def stein_matvec(
     run: Run,
 ) -> Tensor:
     """(batch, n, b): U v, for v of (batch, m, b)."""
-    problem = make_problem(x, score, kernel, run, y, score_y)
-    m = problem.columns.n
-    if v.ndim == 3 and v.shape[1] != m:
-        raise ValueError(f"v has {v.shape[1]} rows, but the matrix has {m} columns")
-    check_tensor(v, "v", (len(x), m, "b"), x)
-    check_finite(v, "v")
-    check_fits(12 * len(x) * problem.rows.n * v.shape[2], x.device, f"a product of {problem.rows.n} × {v.shape[2]}")
-    # Each column is brought near 1 by a power of two, so that its products neither overflow nor vanish.
-    tiny = torch.finfo(v.dtype).tiny
-    scale = v.detach().abs().amax(1, keepdim=True).clamp(min=tiny).log2_().floor_().sub_(1).exp2_().clamp(min=tiny)
-
-    def compute(problem: Problem) -> Tensor:
-        with run.bar("stein_matvec") as bar:
-            return plan(problem.call("product", run.backend)).matvec(problem, v / scale, bar).mul_(scale)
-
-    return without_overflow(compute, problem, x.dtype)
+    return checked_product(make_problem(x, score, kernel, run, y, score_y), v, x, "stein_matvec", run)

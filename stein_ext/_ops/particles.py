@@ -11,7 +11,7 @@ from stein_ext._backends.problem import Problem, Summand
 from stein_ext._backends.twin import Twin
 from stein_ext._ops.checks import is_same, make_problem, make_witness_problem, without_overflow
 from stein_ext._ops.compact import compactly
-from stein_ext._ops.gradients import witness_gradients
+from stein_ext._ops.gradients import witness_gradients, witness_tangent
 from stein_ext._ops.library import CHECK, KERNEL, OPTIONS, KernelArguments, define
 from stein_ext._ops.weights import with_relative_weights
 from stein_ext._util.checks import ResultOverflowError, is_finite
@@ -24,6 +24,7 @@ from stein_ext._util.run import Run
     f"witness(Tensor x, Tensor score, Tensor at, {KERNEL}, {OPTIONS}, Tensor? weights=None, {CHECK})",
     fake=lambda x, score, at, *_: at.new_empty(at.shape),
     backward=witness_gradients,
+    tangents={"score": witness_tangent},
 )
 def witness(
     x: Tensor,

@@ -1,5 +1,6 @@
 """The RBM's score, as an op."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -22,10 +23,25 @@ def _backward(
     return {name: gradient.to(x.dtype) for name, gradient in zip("xBbc", gradients, strict=True)}
 
 
+def _tangent(
+    name: str, tangent: Tensor, x: Tensor, B: Tensor, b: Tensor, c: Tensor, coupling: float, *_: Any
+) -> Tensor:
+    step, points, weight = tangent.double(), x.double(), coupling * B.double()
+    if name == "b":
+        return tangent[:, None].expand_as(x).contiguous()
+    hidden = (points @ weight + c[:, None]).tanh()
+    if name == "B":
+        direct, inputs = coupling * hidden @ step.mT, coupling * points @ step
+    else:
+        direct, inputs = (-step, step @ weight) if name == "x" else (step.new_zeros(()), step[:, None])
+    return (direct + (inputs * (1 - hidden * hidden)) @ weight.mT).to(x.dtype)
+
+
 @define(
     "rbm_score(Tensor x, Tensor B, Tensor b, Tensor c, float coupling, str backend='auto')",
     fake=lambda x, *_: x.new_empty(x.shape),
     backward=_backward,
+    tangents={name: partial(_tangent, name) for name in "xBbc"},
     defers=False,
 )
 def rbm_score(x: Tensor, B: Tensor, b: Tensor, c: Tensor, coupling: float, backend: str) -> Tensor:

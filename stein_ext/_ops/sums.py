@@ -9,7 +9,7 @@ from stein_ext._backends.planning import plan
 from stein_ext._backends.problem import Problem
 from stein_ext._ops.checks import make_problem, without_overflow
 from stein_ext._ops.compact import compactly
-from stein_ext._ops.gradients import discrepancy_gradients
+from stein_ext._ops.gradients import discrepancy_gradients, discrepancy_tangent
 from stein_ext._ops.library import CHECK, KERNEL, OPTIONS, KernelArguments, define
 from stein_ext._ops.weights import Weighting, with_relative_weights
 from stein_ext._util.checks import check_device
@@ -24,6 +24,7 @@ from stein_ext._util.windows import ROW_ALIGNMENT, TRIANGLE, Window
     f"discrepancy(Tensor x, Tensor score, Tensor? weights, {KERNEL}, str statistic, {OPTIONS}, {CHECK})",
     fake=lambda x, *_: x.new_empty(x.shape[0]),
     backward=discrepancy_gradients,
+    tangents={"score": discrepancy_tangent},
 )
 def discrepancy(
     x: Tensor,

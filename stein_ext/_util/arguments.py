@@ -30,14 +30,15 @@ _SHARED = {
 }
 
 
-def describe_shared(functions: Iterable[Any]) -> None:
+def describe_shared(functions: Iterable[Any], **own: str) -> None:
+    """`own` descriptions replace the shared ones."""
     for function in filter(inspect.isfunction, functions):
         if function.__doc__ is None:  # under python -OO
             continue
         parameters = inspect.signature(function).parameters
         prose, prompt, example = inspect.cleandoc(function.__doc__).partition(">>>")
         lines = [
-            textwrap.fill(f"- `{name}`: {_SHARED[name]}", 116, subsequent_indent="  ")
+            textwrap.fill(f"- `{name}`: {own.get(name, _SHARED[name])}", 116, subsequent_indent="  ")
             for name in parameters
             if name in _SHARED and f"- `{name}`" not in prose
         ]

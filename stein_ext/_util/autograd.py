@@ -21,12 +21,21 @@ def with_autograd(function: Callable[..., _Result], x: Tensor, *more: Tensor) ->
         return function(*(each.clone() for each in points))
 
 
-def leaves_of(tensor: Tensor) -> list[Tensor]:
-    """The leaves of autograd from which it was computed."""
+def _nodes_of(tensor: Tensor) -> list[Any]:
     nodes: list[Any] = [tensor.grad_fn] if tensor.grad_fn else []
     seen = set(nodes)
     for node in nodes:
         earlier = dict.fromkeys(each for each, _ in node.next_functions if each is not None and each not in seen)
         seen.update(earlier)
         nodes += earlier
-    return [node.variable for node in nodes if hasattr(node, "variable")]
+    return nodes
+
+
+def leaves_of(tensor: Tensor) -> list[Tensor]:
+    """The leaves of autograd from which it was computed."""
+    return [node.variable for node in _nodes_of(tensor) if hasattr(node, "variable")]
+
+
+def share_a_step(a: Tensor, b: Tensor) -> bool:
+    """Whether both were computed from some tensor that is no leaf."""
+    return any(not hasattr(node, "variable") for node in set(_nodes_of(a)) & set(_nodes_of(b)))

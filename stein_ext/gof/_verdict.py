@@ -40,7 +40,9 @@ def standing_doubt(
         return doubt
 
 
-def judged(test: Callable[..., _Result], *samples: Draws, generator: torch.Generator | None = None) -> _Result:
+def judged(
+    test: Callable[..., _Result], *samples: Draws, generator: torch.Generator | None = None, are_rivals: bool = False
+) -> _Result:
     """test(*samples), which are the same rows under one model or more. `generator` is the one that it draws from."""
     result, draws = test(*samples), samples[0]
 
@@ -53,9 +55,9 @@ def judged(test: Callable[..., _Result], *samples: Draws, generator: torch.Gener
 
     null = result.null_distribution
     doubt = standing_doubt(draws, result.reject, pvalue_after, result.alpha, None if null is None else len(null))
-    if doubt and len(samples) > 1 and not doubt.is_sure:  # the remedy changes which of two wrong models is nearer
+    if doubt and are_rivals and not doubt.is_sure:  # the remedy changes which of two wrong models is nearer
         doubt = None
-    if not (doubt or result.reject or result.inconclusive) and len(samples) == 1:
+    if not (doubt or result.reject or result.inconclusive) and not are_rivals:
         doubt = next((Doubt(reason, None) for reason in wild_draws(draws, wild_rows(draws))), None)
     return with_support(result if doubt is None else result._doubted(doubt.reason), draws)
 

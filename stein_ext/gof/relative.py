@@ -82,7 +82,7 @@ def relative_ksd_test(
             **account_of(blocks),
         )
 
-    return judged(test, testable(first, x, FEWEST_FOR_T), second)
+    return judged(test, testable(first, x, FEWEST_FOR_T), second, are_rivals=True)
 
 
 def _compared(terms: Tensor, blocks: Blocks) -> tuple[float, float, float]:

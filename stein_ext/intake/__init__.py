@@ -8,11 +8,13 @@ from stein_ext.intake.samples import (
     checked,
     in_the_tables_order,
     is_batch,
+    other_draws,
     other_points,
     points_of,
     refuse_weights,
     relative_weights,
     scored,
+    unscored,
 )
 from stein_ext.intake.unconstraining import unconstrain
 
@@ -24,10 +26,12 @@ __all__ = [
     "from_log_prob",
     "in_the_tables_order",
     "is_batch",
+    "other_draws",
     "other_points",
     "points_of",
     "refuse_weights",
     "relative_weights",
     "scored",
     "unconstrain",
+    "unscored",
 ]

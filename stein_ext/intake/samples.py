@@ -106,6 +106,20 @@ def other_points(draws: Draws, given: Any, value: Any, name: str) -> Tensor:
     return points_like(draws.rows, value, name)
 
 
+def unscored(x: Any) -> Draws:
+    """As `scored`, for a method that needs no model."""
+    return in_the_tables_order(as_draws(x, needs_scores=False))
+
+
+def other_draws(draws: Draws, given: Any, value: Any, name: str) -> Draws:
+    """A second sample, with the columns of `draws`. It may have chains and weights."""
+    weights = in_the_tables_order(value).weights if isinstance(value, Draws) else None
+    if is_batch(value) and np.shape(value)[-1] == draws.rows.shape[1]:
+        value = as_draws(value, None, Reading(name=name), needs_scores=False)
+    rows = other_points(draws, given, value, name)
+    return draws._with(rows=rows, lengths=(len(rows),), weights=weights, _scores=None, _places=None)
+
+
 def relative_weights(draws: Draws) -> Tensor | None:
     """With a mean of 1."""
     if draws.weights is None:

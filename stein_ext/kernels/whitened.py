@@ -34,6 +34,10 @@ class Frame(NamedTuple):
         """Displacements in z, as displacements in x."""
         return self._times(self.filled(field.double()), self.root, True)
 
+    def gradients(self, field: Tensor) -> Tensor:
+        """Gradients in z, as gradients in x."""
+        return self._times(self.filled(field.double()), self.inverse, False)
+
     def filled(self, field: Tensor) -> Tensor:
         """With zeros in the columns that were left out."""
         if self.kept is None:

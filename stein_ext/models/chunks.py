@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stein_ext._util.autograd import leaves_of
+from stein_ext._util.autograd import leaves_of, share_a_step
 from stein_ext._util.checks import is_concrete
 
 RowFunction = Callable[[Tensor], Tensor]  # (..., n, d) to the same
@@ -53,12 +53,16 @@ def _differ(a: Tensor, b: Tensor) -> bool:
 
 
 def _repeats(function: RowFunction, x: Tensor) -> bool:
-    """Whether it can be evaluated again later: it is not random, and no transform of torch.func is at work."""
+    """Whether it can be evaluated again later: it is not random, and no transform of torch.func is at work.
+
+    Nor may it hold a tensor computed from its parameters, since the gradients would then bypass that tensor.
+    """
     try:
         rows = x[..., :_FEWEST_ROWS, :].detach().requires_grad_()
     except RuntimeError:
         return False
-    return torch.equal(function(rows), function(rows))
+    first, second = function(rows), function(rows)
+    return torch.equal(first, second) and not share_a_step(first, second)
 
 
 class _Recomputed(torch.autograd.Function):
@@ -72,8 +76,8 @@ class _Recomputed(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         scores, x, *leaves = context.saved_tensors
-        if torch.is_grad_enabled():
-            raise RuntimeError("a model's scores at so many points have no second derivative: pass them as an array")
+        if (keeps_graph := torch.is_grad_enabled()) and x.requires_grad:
+            raise RuntimeError("a model's scores at so many points have no second derivative in x: pass an array")
         totals, parts = [torch.zeros_like(leaf) for leaf in leaves], list[Tensor]()
         for chunk, before, weights in zip(
             *(each.split(context.size, -2) for each in (x, scores, upstream)), strict=True
@@ -84,11 +88,10 @@ class _Recomputed(torch.autograd.Function):
                 raise RuntimeError("the model has changed since its scores were taken, so their gradient is lost")
             inputs = [*leaves, chunk] if x.requires_grad else leaves
             if values.requires_grad:
-                gradients = torch.autograd.grad(values, inputs, weights, retain_graph=True, materialize_grads=True)
+                gradients = torch.autograd.grad(values, inputs, weights, True, keeps_graph, materialize_grads=True)
             else:
                 gradients = tuple(map(torch.zeros_like, inputs))
-            for total, gradient in zip(totals, gradients, strict=False):
-                total += gradient
+            totals = [total + gradient for total, gradient in zip(totals, gradients, strict=False)]
             parts += gradients[len(leaves) :]
         return None, None, None, torch.cat(parts, -2) if parts else None, *totals
 

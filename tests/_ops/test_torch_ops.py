@@ -10,8 +10,8 @@ from stein_ext._backends import loader
 OPS = torch.ops.stein_ext
 NAMES = ["discrepancy", "cumulative_ksd", "quadratic_forms", "row_sums", "stein_gram", "stein_terms", "stein_matvec"]
 NAMES += ["median_bandwidth", "rbm_score", "witness", "thin", "discrepancy_backward", "matrix_backward"]
-NAMES += ["witness_backward", "block_sums", "fourier_sums"]
-DIFFERENTIABLE = ["discrepancy", "stein_gram", "stein_matvec", "witness", "rbm_score", "fourier_sums"]
+NAMES += ["witness_backward", "block_sums", "fourier_sums", "kernel_matvec"]
+DIFFERENTIABLE = ["discrepancy", "stein_gram", "stein_matvec", "witness", "rbm_score", "fourier_sums", "kernel_matvec"]
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script")
 
 
@@ -28,6 +28,7 @@ def arguments_for(name, device):
         "stein_gram": [*x, *y, *kernel],
         "stein_terms": [*x, *y, *kernel],
         "stein_matvec": [normal(2, 7, 4), *x, *y, *kernel],
+        "kernel_matvec": [normal(2, 7, 4), x[0], y[0], *kernel],
         "row_sums": [*x, normal(2, 40).exp(), *kernel],
         "block_sums": [*x, normal(2, 40).exp(), [3, 33, 40], *kernel],
         "witness": [*x, y[0], *kernel],
@@ -102,10 +103,15 @@ def test_derivatives_are_right_or_raise(name):
     def call(value):
         return op(*arguments[:index], value, *arguments[index + 1 :]).square().sum()
 
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError):
-        call(forward_ad.make_dual(point, point.clone()))
-    with pytest.raises(NotImplementedError):
-        torch.func.jvp(call, (point,), (point,))
+    if name in ("rbm_score", "kernel_matvec"):
+        torch.testing.assert_close(
+            torch.func.jvp(call, (point,), (point,))[1], (torch.func.grad(call)(point) * point).sum()
+        )
+    else:
+        with forward_ad.dual_level(), pytest.raises(NotImplementedError):
+            call(forward_ad.make_dual(point, point.clone()))
+        with pytest.raises(NotImplementedError):
+            torch.func.jvp(call, (point,), (point,))
     if name not in DIFFERENTIABLE:
         with pytest.raises(NotImplementedError, match="not differentiable"):
             torch.func.grad(call)(point)
@@ -116,7 +122,7 @@ def test_derivatives_are_right_or_raise(name):
 
 
 @pytest.mark.parametrize("function", [se.ksd, se.ksd_squared, se.stein_gram, se.witness])
-def test_second_derivatives_raise(function):
+def test_second_derivatives_in_the_points_raise(function):
     x = torch.randn(10, 2, requires_grad=True)
 
     def loss(x):

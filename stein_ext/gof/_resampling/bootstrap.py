@@ -88,6 +88,10 @@ class _Resampling:
         """Which every kernel shares."""
         return _random.draw_seed(self._generator)
 
+    def taken(self, values: Tensor) -> Tensor:
+        """From the given rows, to those of `draws`."""
+        return values
+
     def values(self, pairs: PairSums) -> Tensor:
         """The U-statistic, and then its draws."""
         raise NotImplementedError
@@ -104,6 +108,9 @@ class ByBlocks(_Resampling):
         self.fields = {"alpha": options.alpha, "n": n, "bootstrap": "auto", "blocks": len(blocks.ends)}
         self.fields |= account_of(blocks, powerless(0.5 ** (len(blocks.ends) - 1), options.alpha, n))
         self.fields |= {"autocorrelation_time": blocks.time} if blocks.time > 1 else {}
+
+    def taken(self, values: Tensor) -> Tensor:
+        return self.blocks.arrangement.taken(values)
 
     def forms(self, lower: Tensor) -> Tensor:
         return signed_forms(lower, self.blocks, self.seed, self.options.resamples)
