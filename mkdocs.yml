@@ -43,5 +43,5 @@ nav:
   - Understanding: [reading.md, theory.md, papers.md]
   - Using:
       [samples.md, check.md, tests.md, dependence.md, other-models.md, lsd.md, answers.md, estimates.md, methods.md, kernels.md, conventions.md,
-       sketch.md, command-line.md, distributed.md, backend.md, reference.md]
+       sketch.md, command-line.md, distributed.md, backend.md, jax.md, reference.md]
   - Evidence and design: [performance.md, study.md, architecture.md]

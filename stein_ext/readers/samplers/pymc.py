@@ -113,7 +113,11 @@ def _unconstrained(model: Any, posterior: Any) -> tuple[list[Variable], dict[str
 
 
 def _compiled(model: Any, inputs: list[Any], outputs: list[Any]) -> Any:
-    options = {"point_fn": False, "allow_input_downcast": True, "on_unused_input": "ignore"}
+    import pymc
+
+    options = {"point_fn": False, "on_unused_input": "ignore"}
+    if not pymc.__version__.startswith("5."):  # which passes this itself
+        options["allow_input_downcast"] = True
     return model.compile_fn(outputs, inputs=inputs, **options)
 
 
