@@ -25,20 +25,31 @@ def beside_dense_jax() -> None:
         cross = drifts[:, None] + drifts - mixed - mixed.T + x.shape[1]
         return (root * (s @ s.T + root**2 * (cross - 3 * root**2 * r))).mean() / h**2
 
+    def pairwise(x: Any, mean: Any, h: float) -> Any:
+        def u(a: Any, b: Any) -> Any:
+            s, t, m = (mean - a) * h, (mean - b) * h, (a - b) / h
+            root = jax.lax.rsqrt(1 + m @ m)
+            return root * (s @ t + root**2 * ((s - t) @ m + len(m) - 3 * root**2 * (m @ m)))
+
+        return jax.vmap(lambda a: jax.vmap(partial(u, a))(x))(x).mean() / h**2
+
     def ours(x: Any, mean: Any, h: float) -> Any:
         return se.jax.ksd_squared(x, lambda point: mean - point, se.IMQ(h), statistic="v")
 
-    for d in 2, 10, 50:
-        for n in 100, 300, 1000, 4000:
+    for d in 2, 10:
+        for n in 300, 1000, 4000:
             x, ratios = jax.random.normal(jax.random.key(n), (n, d)), []
             for transform in (lambda each: each), partial(jax.value_and_grad, argnums=(0, 1)):
-                calls = [partial(jax.jit(transform(partial(each, h=(2 * d) ** 0.5))), x, 0.2) for each in (dense, ours)]
-                theirs, own = (jax.tree.leaves(call())[0] for call in calls)
-                assert abs(own - theirs) < 1e-3 * theirs
-                slow, fast = best_times(
+                calls = [
+                    partial(jax.jit(transform(partial(each, h=(2 * d) ** 0.5))), x, 0.2)
+                    for each in (dense, pairwise, ours)
+                ]
+                theirs, other, own = (jax.tree.leaves(call())[0] for call in calls)
+                assert max(abs(own - theirs), abs(other - theirs)) < 1e-3 * theirs
+                first, second, fast = best_times(
                     *(lambda call=call: jax.block_until_ready(call()) for call in calls), repeats=3 + 10_000 // n
                 )
-                ratios.append(f"{fast * 1e3:.2f} ms, {slow / fast:.2f}x")
+                ratios.append(f"{fast * 1e3:.2f} ms, {first / fast:.1f}x products, {second / fast:.1f}x pairs")
             print(f"d = {d}, n = {n}: value {ratios[0]}; with the gradient {ratios[1]}", flush=True)
 
 

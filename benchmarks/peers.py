@@ -1,6 +1,6 @@
-"""Time and peak memory beside plain PyTorch and the installed peers: python benchmarks/peers.py [PLOT].
+"""Time and peak memory beside plain PyTorch and the installed peers: python benchmarks/peers.py [PLOT [SECONDS]].
 
-Each runs in a process of its own, and must agree with our float64 value. It needs Linux.
+Each runs in a process of its own, and must agree with our float64 value. SECONDS caps a call. It needs Linux.
 """
 
 import importlib.util
@@ -18,7 +18,8 @@ from contenders import CONTENDERS, problem
 import stein_ext as se
 
 SIZES, DIMENSIONS = [2500, 10_000, 40_000, 160_000], [2, 10, 50]
-CALL_SECONDS, PROCESS_SECONDS, MEMORY_BYTES = 20, 150, 8e9
+CALL_SECONDS = float(sys.argv[2]) if sys.argv[2:] else 20
+PROCESS_SECONDS, MEMORY_BYTES = 7.5 * CALL_SECONDS, 8e9
 Results = dict[tuple[str, int], dict[int, dict]]  # by contender and d, then by n
 
 

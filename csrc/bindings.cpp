@@ -181,7 +181,7 @@ void bind_structs(py::module_& module) {
                 REQUIRED(is_double), REQUIRED(profile), REQUIRED(beta), REQUIRED(gain),
                 REQUIRED(length), REQUIRED(upstream), REQUIRED(x), REQUIRED(score), REQUIRED(out),
                 OPTIONAL(scratch), OPTIONAL(batch), OPTIONAL(bandwidths), OPTIONAL(upstreams),
-                OPTIONAL(at), OPTIONAL(m), OPTIONAL(weights));
+                OPTIONAL(at), OPTIONAL(m), OPTIONAL(weights), OPTIONAL(value));
   }
   {
     using S = Context;

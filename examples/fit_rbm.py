@@ -20,4 +20,4 @@ for step in range(301):
     if step % 100 == 0:
         print(f"step {step:3}: KSD² = {loss.item():.5f}")
 
-print(f"p-value after: {se.ksd_test(held_out, model).pvalue:.3f}")
+print(f"p-value after: {se.ksd_test(held_out, model, fitted=True).pvalue:.3f}")

@@ -36,7 +36,10 @@ def is_only_received(value):
 
 
 def test_the_reference_lists_every_public_name():
-    names = {*se.__all__, *(f"{part}.{name}" for part in ("plot", "distributed", "jax") for name in getattr(se, part).__all__)}
+    names = {
+        *se.__all__,
+        *(f"{part}.{name}" for part in ("plot", "distributed", "jax") for name in getattr(se, part).__all__),
+    }
     assert {name for name in LISTED if not name.startswith("compat.")} == names - {"__version__"}
 
 

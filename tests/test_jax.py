@@ -74,6 +74,7 @@ PAIRS = {
 
 
 @pytest.mark.parametrize("name", PAIRS)
+@pytest.mark.exhaustive
 def test_values_and_gradients_at_once_and_under_jit_and_vmap(close, name):
     x, thetas = jnp.asarray(X), jnp.asarray([[0.3, -0.2], [-1.0, 0.4]])
 
@@ -87,6 +88,7 @@ def test_values_and_gradients_at_once_and_under_jit_and_vmap(close, name):
 
 
 @pytest.mark.parametrize("name", ["ksd", "ksd_squared"])
+@pytest.mark.exhaustive
 def test_a_hessian_in_the_scores(close, name):
     ours, theirs = (jax.jit(jax.hessian(lambda theta, f=f: f(jnp.asarray(X), model(theta)))) for f in PAIRS[name])
     close(ours(theta := jnp.asarray([0.3, -0.2])), theirs(theta))

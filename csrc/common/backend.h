@@ -203,6 +203,7 @@ struct CompactJob {
   Address at;       // T (m, d): the witness's points, or null for `x`
   Index m;
   Address weights;  // on a CPU, double (n) or null. The witness takes them only with `at`
+  Address value;    // on a CPU, T (1) or null: the gradient's pass leaves the statistic here
   // T, for each goal: (1); (2, n, d), in the points and the scores; that of its points; or the
   // squares of the distances over j < i, in the order of j.
   Address out;

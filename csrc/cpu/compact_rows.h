@@ -261,9 +261,9 @@ bool write_result(const CompactJob& job, const CompactRows<T>& rows, const Conte
     value += rows.totals[strip];
   const double amplitude = job.gain / (job.length * job.length) / rows.sample->mass;
   value = amplitude * (is_unbiased || !(value < 0) ? value : 0);
-  if (job.goal == Goal::value) {
-    *as<T>(job.out) = T(job.statistic == Statistic::root ? std::sqrt(value) : value);
-    return std::isfinite(*as<T>(job.out));
+  if (T* const out = as<T>(job.goal == Goal::value ? job.out : job.value)) {
+    *out = T(job.statistic == Statistic::root ? std::sqrt(value) : value);
+    if (job.goal == Goal::value || !std::isfinite(*out)) return std::isfinite(*out);
   }
 
   double scale = job.upstream * amplitude;

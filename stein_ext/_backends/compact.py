@@ -33,6 +33,7 @@ class Task(NamedTuple):
     upstream: Tensor | None = None  # (batch,)
     at: Tensor | None = None  # unless the witness is wanted at x
     weights: Tensor | None = None  # (batch, n), float64
+    value: Tensor | None = None  # (batch,). On a CPU, the gradient's pass fills it
 
 
 class Compact:
@@ -53,7 +54,7 @@ class Compact:
         raise NotImplementedError
 
     def _job(self, task: Task, out: Tensor, length: float, upstream: float = 1.0) -> Any:
-        goal, x, score, profile, gain, _, _, statistic, _, at, weights = task
+        goal, x, score, profile, gain, _, _, statistic, _, at, weights, value = task
         _, n, d = x.shape
         kinds, is_double = (self._goals[goal], self._statistics[statistic]), x.dtype == torch.float64
         kernel, arrays = (self._profiles[profile.name], profile.beta, gain, length), (x.data_ptr(), score.data_ptr())
@@ -62,6 +63,8 @@ class Compact:
             job.at, job.m = at.data_ptr(), at.shape[1]
         if weights is not None:
             job.weights = weights.data_ptr()
+        if value is not None:
+            job.value = value.data_ptr()
         return job
 
 

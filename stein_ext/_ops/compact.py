@@ -29,6 +29,7 @@ def compactly(
     upstream: Tensor | None = None,
     at: Tensor | None = None,
     weights: Tensor | None = None,
+    value: Tensor | None = None,
 ) -> Tensor | None:
     (bandwidth, preconditioner, name, c, beta), shape = kernel, x.shape
     if len(shape) != 3 or 0 in shape or x.dtype not in _DTYPES:
@@ -56,5 +57,5 @@ def compactly(
     else:
         bandwidths = bandwidth.to(x.device)
     x, score, at = x.contiguous(), score.contiguous(), None if at is None else at.contiguous()
-    task = Task(goal, x, score, profile, gain, length, bandwidths, statistic, upstream, at, weights)
+    task = Task(goal, x, score, profile, gain, length, bandwidths, statistic, upstream, at, weights, value)
     return compact.run(task, run.progress)

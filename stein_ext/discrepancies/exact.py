@@ -103,6 +103,18 @@ def _discrepancy(x: Any, score: Any, kernel: Any, weights: Any, statistic: str, 
     return in_one_wait(Pairs.discrepancy, x, scores, kernel, run, weights, statistic)
 
 
+def in_one_pass(x: Tensor, scores: Tensor, kernel: Kernel, statistic: str, run: Run) -> list[Tensor] | None:
+    """On a CPU, the statistic and its gradients in the points and the scores. None if no routine gives them at once."""
+    if not isinstance(kernel, BuiltIn) or not (
+        arguments := _as_they_are(x, scores, kernel.resolved(x, backend=run.backend))
+    ):
+        return None
+    gradients = _ops.compactly(
+        "gradient", x[None], scores[None], arguments, run, statistic, value=(value := x.new_empty(1))
+    )
+    return None if gradients is None else [value[0], *gradients[0].unbind()]
+
+
 def inputs_of(x: Any, score: Any, weights: Any, run: Run) -> tuple[Tensor, Tensor, Tensor | None]:
     """The points, scores and weights of one problem, or of a batch."""
     if is_batch(x, score):

@@ -93,13 +93,19 @@ def checked(x: Any, score: Any, run: Run, name: str = "score", *, unconstrains: 
     return draws._mapped(Tensor.detach, ("rows", "_scores", "weights"))
 
 
+def _in_the_order_of(draws: Draws, given: Any, value: Any, name: str) -> Any:
+    """With its variables in the order of x's."""
+    check_columns(value, given, name)
+    if isinstance(value, Mapping) and draws._form.is_tree:
+        return trees.filled(draws._form.skeleton, trees.leaves_like(draws._form.skeleton, value, name))
+    return value
+
+
 def other_points(draws: Draws, given: Any, value: Any, name: str) -> Tensor:
     """The rows of more points of the same model, in any form. `given` is the user's `x`."""
     if draws._space is not None:
         return draws._space.image(other_points(draws._space.own, given, value, name))[0].to(draws.rows.dtype)
-    check_columns(value, given, name)
-    if isinstance(value, Mapping) and draws._form.is_tree:  # in the order of x's variables
-        value = trees.filled(draws._form.skeleton, trees.leaves_like(draws._form.skeleton, value, name))
+    value = _in_the_order_of(draws, given, value, name)
     if isinstance(value, (Draws, Mapping)) or hasattr(value, "columns") or _are_files(value):
         reading = Reading(False if isinstance(value, Mapping) else None, name=name)
         value = in_the_tables_order(as_draws(value, None, reading, needs_scores=False)).rows
@@ -113,11 +119,8 @@ def unscored(x: Any) -> Draws:
 
 def other_draws(draws: Draws, given: Any, value: Any, name: str) -> Draws:
     """A second sample, with the columns of `draws`. It may have chains and weights."""
-    weights = in_the_tables_order(value).weights if isinstance(value, Draws) else None
-    if is_batch(value) and np.shape(value)[-1] == draws.rows.shape[1]:
-        value = as_draws(value, None, Reading(name=name), needs_scores=False)
-    rows = other_points(draws, given, value, name)
-    return draws._with(rows=rows, lengths=(len(rows),), weights=weights, _scores=None, _places=None)
+    others = as_draws(_in_the_order_of(draws, given, value, name), None, Reading(name=name), needs_scores=False)
+    return others._with(rows=points_like(draws.rows, others.rows, name))
 
 
 def relative_weights(draws: Draws) -> Tensor | None:

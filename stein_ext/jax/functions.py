@@ -1,5 +1,6 @@
 """The functions of `stein_ext.jax`."""
 
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -9,9 +10,13 @@ from torch import Tensor
 from stein_ext import discrepancies, selection
 from stein_ext._util.inputs import as_count, check_choice
 from stein_ext._util.run import BackendName, Run
+from stein_ext.discrepancies.exact import in_one_pass
 from stein_ext.jax import _bridge
 from stein_ext.jax._rows import Points, as_array
 from stein_ext.kernels import Kernel
+
+Tree = jax.typing.ArrayLike | Mapping[Any, Any] | Sequence[Any]
+_MOST_ROWS_FOR_BOTH = 768  # beyond these, the gradient in the scores alone is quicker by itself
 
 
 def _check_statistic(statistic: str, **samples: Points) -> None:
@@ -21,8 +26,10 @@ def _check_statistic(statistic: str, **samples: Points) -> None:
             raise ValueError(f"the U-statistic needs at least 2 points, but {name} has 1; use statistic='v'")
 
 
-def _discrepancy(function: Any, points: Points, score: Any, kernel: Any, weights: Any, **options: Any) -> jax.Array:
-    Run.of(options["backend"], False, options["check_finite"])
+def _discrepancy(
+    function: Any, points: Points, score: Tree | Callable[[Any], Any], kernel: Any, weights: Any, **options: Any
+) -> jax.Array:
+    run = Run.of(options["backend"], False, options["check_finite"])
     kernel, arrays = points.checked(kernel), [points.rows, points.scores(score)]
     if weights is not None:
         arrays.append(as_array(weights, "weights").astype(points.dtype))
@@ -32,12 +39,18 @@ def _discrepancy(function: Any, points: Points, score: Any, kernel: Any, weights
     def on_host(x: Tensor, scores: Tensor, weights: Tensor | None = None) -> Any:
         return function(x, scores, kernel, weights=weights, progress=False, **options)
 
-    return _bridge.scalar(on_host, *arrays)
+    def short_cut(wanted: tuple[int, ...], x: Tensor, scores: Tensor) -> list[Tensor] | None:
+        if wanted == (1,) and len(x) > _MOST_ROWS_FOR_BOTH:
+            return None
+        found = in_one_pass(x, scores, kernel, options.get("statistic", "root"), run)
+        return found and [found[0], *(found[1 + index] for index in wanted)]
+
+    return _bridge.scalar(on_host, *arrays, short_cut=short_cut if weights is None and run.check_finite else None)
 
 
 def ksd(
-    x: Any,
-    score: Any,
+    x: Tree,
+    score: Tree | Callable[[Any], Any],
     kernel: Kernel | None = None,
     *,
     weights: Any = None,
@@ -56,8 +69,8 @@ def ksd(
 
 
 def ksd_squared(
-    x: Any,
-    score: Any,
+    x: Tree,
+    score: Tree | Callable[[Any], Any],
     kernel: Kernel | None = None,
     *,
     statistic: Literal["u", "v"] = "u",
@@ -77,7 +90,7 @@ def ksd_squared(
 
 
 def mmd_squared(
-    x: Any, y: Any, kernel: Kernel | None = None, *, statistic: Literal["u", "v"] = "u", backend: BackendName = "auto"
+    x: Tree, y: Tree, kernel: Kernel | None = None, *, statistic: Literal["u", "v"] = "u", backend: BackendName = "auto"
 ) -> jax.Array:
     """`se.mmd_squared`, with its `statistic`. It is differentiable in both samples.
 
@@ -95,7 +108,14 @@ def mmd_squared(
     return _bridge.scalar(on_host, points.rows, others.rows)
 
 
-def witness(x: Any, score: Any, kernel: Kernel | None = None, *, at: Any = None, backend: BackendName = "auto") -> Any:
+def witness(
+    x: Tree,
+    score: Tree | Callable[[Any], Any],
+    kernel: Kernel | None = None,
+    *,
+    at: Any = None,
+    backend: BackendName = "auto",
+) -> Any:
     """`se.witness`, in the form of `at`, which defaults to `x`. It is differentiable in reverse mode.
 
     >>> import jax, stein_ext.jax as sj
@@ -113,8 +133,8 @@ def witness(x: Any, score: Any, kernel: Kernel | None = None, *, at: Any = None,
 
 
 def stein_matvec(
-    x: Any,
-    score: Any,
+    x: Tree,
+    score: Tree | Callable[[Any], Any],
     v: Any,
     kernel: Kernel | None = None,
     *,
@@ -150,7 +170,13 @@ def stein_matvec(
 
 
 def thin(
-    x: Any, score: Any, m: int, kernel: Kernel | None = None, *, passes: int = 0, backend: BackendName = "auto"
+    x: Tree,
+    score: Tree | Callable[[Any], Any],
+    m: int,
+    kernel: Kernel | None = None,
+    *,
+    passes: int = 0,
+    backend: BackendName = "auto",
 ) -> jax.Array:
     """`se.thin`: the indices of `m` rows, after so many `passes` of swaps. Under `jit`, both must be static.
 

@@ -75,6 +75,7 @@ def test_an_rbm(way):
     assert_hessian(way, loss, torch.cat([rbm.B.flatten(), rbm.b, rbm.c]))
 
 
+@pytest.mark.exhaustive
 def test_one_newton_step_fits_a_normal_mean_through_its_log_density_at_many_rows():
     x, start = 2 + torch.randn(17_000, 1), torch.zeros(1, requires_grad=True)
 

@@ -54,6 +54,7 @@ def test_every_layout_gives_the_same(run, layout):
     assert (got["ksd"], got["error"], got["n"]) == in_memory(ROWS)
 
 
+@pytest.mark.exhaustive
 def test_the_options(run):
     kept = X[:, 500:].reshape(-1, 2).astype(float)
     got = run([X[:2], X[2]], "--burn-in 500 --kernel rbf --preconditioner covariance --dtype float64 --plot ksd.png")

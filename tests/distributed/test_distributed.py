@@ -98,6 +98,7 @@ def test_every_kind_of_kernel(on_ranks, name):
 
 
 @pytest.mark.parametrize("name", ["whitened", "linear", "burn-in"])
+@pytest.mark.exhaustive
 def test_the_sketch_is_that_of_one_process(on_ranks, name):
     (x, s), kernel, weights = oracle.sample(40_000, 3), COMPOSITES.get(name), torch.rand(40_000)
     x, s = burn_in(x, s) if name == "burn-in" else (x, s)

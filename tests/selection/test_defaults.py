@@ -38,6 +38,7 @@ def two_modes(n, d, gap=8.0):
 
 @every_method
 @pytest.mark.parametrize("correlation", [0, 0.9])
+@pytest.mark.exhaustive
 def test_the_spread_is_kept(method, correlation):
     x, score = in_units(z := torch.randn(600, 30).double(), -z, correlation)
     standard = x / torch.logspace(-3, 3, 30)
@@ -47,6 +48,7 @@ def test_the_spread_is_kept(method, correlation):
 
 @every_method
 @pytest.mark.parametrize("gap", [4.5, 30])
+@pytest.mark.exhaustive
 def test_the_modes_keep_their_shares(method, gap):
     x, score, is_light = two_modes(600, 3, gap)
     assert mean_by(method, *in_units(x, score), is_light) == pytest.approx(0.2, abs=0.035)
@@ -60,6 +62,7 @@ def test_bounds_that_are_stated_or_only_seen(method):
 
 
 @every_method
+@pytest.mark.exhaustive
 def test_a_bias_is_still_removed_and_a_burn_in_is_no_mode(method):
     x = 0.4 + 1.2 * torch.randn(700, 2).double()
     x[:100] = 12 + 0.2 * torch.randn(100, 2)

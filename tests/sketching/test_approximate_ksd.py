@@ -64,6 +64,7 @@ def test_the_error_covers_and_is_not_idle(shift):
     assert ratios.max() > 0.3
 
 
+@pytest.mark.exhaustive
 def test_it_adds_features_or_goes_exact():
     x = torch.randn(40_000, 5)
     far = x + 50 * (torch.rand(40_000, 1) < 0.3)
@@ -95,6 +96,7 @@ def test_gradients_follow_the_exact_ones(name):
         assert (got - wanted).norm() <= 0.1 * wanted.norm()
 
 
+@pytest.mark.exhaustive
 def test_it_fits_a_model():
     x, mean = 2 + torch.randn(30_000, 2), torch.zeros(2, requires_grad=True)
     for _ in range(12):
@@ -126,6 +128,7 @@ def test_bad_input(n):
 
 
 @pytest.mark.parametrize("has_burn_in", [False, True])
+@pytest.mark.exhaustive
 def test_the_plot_of_a_long_chain(has_burn_in):
     x = torch.randn(35_000, 3) + has_burn_in * 100 * 0.9 ** torch.arange(35_000)[:, None]
     ax = se.plot.cumulative_ksd(x, -x, ax=se.plot.detached_axes())
