@@ -95,6 +95,7 @@ class Toolkit:
     nvcc: str
     version: str
     architectures: list[str]
+    with_ptx: list[int]
     runtime: Path
 
     @classmethod
@@ -111,18 +112,24 @@ class Toolkit:
         if not runtimes:
             raise BuildError(f"the toolkit of {nvcc} has no libcudart_static.a")
         known = [int(number) for number in re.findall(r"\d+", output_of([nvcc, "--list-gpu-code"]))]
-        # A card newer than the toolkit runs from the PTX of the newest that the toolkit knows.
-        wanted = [name if number_of(name) <= max(known) else str(max(known)) for name in requested_architectures()]
+        # A card that the toolkit does not list runs from the PTX of the nearest before it.
+        requested = requested_architectures()
+        nearest = {
+            name: max((each for each in known if each < number_of(name)), default=number_of(name))
+            for name in requested
+            if number_of(name) not in known
+        }
+        wanted = [str(nearest.get(name, name)) for name in requested]
         architectures = [name for name in dict.fromkeys(wanted) if number_of(name) >= 75]
         if not architectures:
             raise BuildError(f"the kernels need compute capability 7.5 or more, not sm_{wanted[-1]}")
         version = re.findall(r"release ([\d.]+)", output_of([nvcc, "--version"]))[0]
-        return cls(nvcc, version, architectures, runtimes[0])
+        portable = {number for number in (*nearest.values(), number_of(architectures[-1])) if number >= 75}
+        return cls(nvcc, version, architectures, sorted(portable), runtimes[0])
 
     def flags(self) -> list[str]:
-        newest = number_of(self.architectures[-1])
         codes = [f"-gencode=arch=compute_{name},code=sm_{name}" for name in self.architectures]
-        return [*codes, f"-gencode=arch=compute_{newest},code=compute_{newest}"]
+        return [*codes, *(f"-gencode=arch=compute_{number},code=compute_{number}" for number in self.with_ptx)]
 
     def describe(self) -> str:
         codes = ", ".join(f"sm_{name}" for name in self.architectures)
@@ -207,7 +214,8 @@ class NinjaBuild(build_ext):
             raise SystemExit(f"STEIN_EXT_CUDA must be auto, 0 or 1, not {cuda!r}")
         destination = Path(self.get_ext_fullpath(MODULE))
         note = (ROOT if self.editable_mode else Path(self.build_lib)) / FAILURE_NOTE
-        for stale in destination, note:
+        # An editable install imports the copy in the checkout, which must not outlive a failed build.
+        for stale in destination, note, *[ROOT / destination.name] * self.editable_mode:
             stale.parent.mkdir(parents=True, exist_ok=True)
             stale.unlink(missing_ok=True)
         try:

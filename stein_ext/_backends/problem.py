@@ -9,6 +9,8 @@ from torch import Tensor
 from stein_ext._backends.profiles import RBF, Profile
 from stein_ext._util.metric import Metric
 
+_FEWEST_FLOAT32_PAIRS = 256  # among fewer, one pair's cancelling terms can be a whole gradient
+
 
 class Call(NamedTuple):
     operation: str  # as `self_check.KERNELS` names them, if it has a GPU kernel
@@ -101,7 +103,8 @@ class Problem:
 
     def for_pullbacks(self) -> "Problem":
         """In the precision that their differences need, which is otherwise the points' own."""
-        return self.widened() if self.profile.is_steep(self.rows.x.dtype) else self
+        has_few_pairs = self.rows.n * self.columns.n < _FEWEST_FLOAT32_PAIRS
+        return self.widened() if has_few_pairs or self.profile.is_steep(self.rows.x.dtype) else self
 
 
 class Summand(NamedTuple):

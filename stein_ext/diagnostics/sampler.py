@@ -10,6 +10,7 @@ import torch
 
 from stein_ext._util.fixed import fixed_columns, left_out
 from stein_ext._util.inputs import as_level, as_positive, check_choice, check_generator
+from stein_ext._util.memory import check_fits
 from stein_ext._util.run import BackendName, Run
 from stein_ext.diagnostics import _apart, _modes
 from stein_ext.diagnostics._case import Case
@@ -26,6 +27,7 @@ from stein_ext.intake.bounded import said_of
 from stein_ext.types import LogDensity, Sample, Score
 
 _LEAST_DRAWS, _DRAWS_IN_THE_TAIL, _LEAST_ALPHA = 999, 20, 1e-4
+_BYTES_PER_VALUE = 112  # of x, at the peak
 
 
 def check(
@@ -69,6 +71,9 @@ def check(
     whole = checked(x, score, Run.of(backend), unconstrains=True, **known)
     check_size(len(whole.rows), 4)
     check_importance_weights(whole)
+    check_fits(
+        _BYTES_PER_VALUE * whole.rows.numel(), torch.device("cpu"), "check", ": thin the chains", within_limits=True
+    )
     draws = max(_LEAST_DRAWS, math.ceil(_DRAWS_IN_THE_TAIL / alpha) - 1)
     weigh = partial(Evidence.of, draws=draws, generator=generator, backend=backend)
     with torch.no_grad(), torch.autocast("cpu", enabled=False):

@@ -2,9 +2,11 @@
 
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
+import sysconfig
 import time
 from pathlib import Path
 
@@ -60,3 +62,21 @@ def test_a_failed_build_gives_the_compilers_reason(tmp_path):
     assert "absent_header" in done.stdout
     assert "tensor(2." in done.stdout
     assert re.search("BackendWarning.*failed to build.*absent_header", done.stderr)
+
+    (stale := source / f"_stein_ext_native{sysconfig.get_config_var('EXT_SUFFIX')}").touch()
+    editable = [sys.executable, "-c", "import setuptools.build_meta as backend; backend.build_editable('wheel')"]
+    subprocess.run(editable, cwd=source, env=clean | {"CUDA_HOME": str(tmp_path)}, check=True, capture_output=True)
+    assert not stale.exists()
+
+
+def test_an_architecture_that_nvcc_does_not_list_gets_the_nearest(tmp_path, monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("setuptools", "77"), "setup", lambda **_: None)
+    (tmp_path / "libcudart_static.a").touch()
+    (nvcc := tmp_path / "bin/nvcc").parent.mkdir()
+    answers = f"--dryrun) echo -L{tmp_path};; --version) echo release 12.8;; *) echo sm_90 sm_100 sm_101 sm_120;;"
+    nvcc.write_text(f"#!/bin/sh\ncase $1 in {answers} esac\n")
+    nvcc.chmod(0o755)
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0;11.0;12.1")
+    codes = [flag.rpartition("=")[2] for flag in runpy.run_path(str(ROOT / "setup.py"))["Toolkit"].find().flags()]
+    assert codes == ["sm_90", "sm_101", "sm_120", "compute_101", "compute_120"]

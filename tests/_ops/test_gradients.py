@@ -173,3 +173,15 @@ def test_the_same_bits_at_any_thread_count(target, threads):
         threads(count)
         results.append([target(se.witness, x, s, kernel), *gradients(lambda *v: target(se.ksd, *v, kernel), x, s)])
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("n", [2, 3])
+@pytest.mark.parametrize("gap", [1e-1, 1e-3])
+@pytest.mark.large
+def test_a_few_nearly_equal_rows(target, n, gap):
+    x, kernel = 1 + gap * torch.randn(n, 2), se.IMQ(1.0)
+
+    def by_the_oracle(x, s):
+        return (oracle.radial_gram(kernel, x, s) * (1 - torch.eye(n))).sum() / (n * (n - 1))
+
+    assert_gradients(lambda x, s: target(se.ksd_squared, x, s, kernel), by_the_oracle, x, 0.3 - x)
