@@ -54,7 +54,7 @@ def test_a_containers_limit_is_heeded(tmp_path, monkeypatch, line, limit, use):
     x = torch.randn(8000, 2)
     with pytest.raises(ValueError, match=r"container's memory limit leaves \(0.10 GB"):
         se.stein_gram(x, -x)
-    with pytest.raises(ValueError, match="check needs .* container's memory limit"):
+    with pytest.raises(ValueError, match=r"check needs .* container's memory limit"):
         se.check(x := torch.randn(4, 1000, 300), -x)
 
 
