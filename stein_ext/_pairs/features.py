@@ -22,6 +22,7 @@ ALIGNMENT, _MOST_LANDMARKS, _PIVOTS_AT_ONCE = 48, 768, 24  # the first is a whol
 _LEAST_RIDGE, _TYPICAL_RIDGE, _ROUNDING_SHARE = 1e-9, 1e-4, 1e-4  # the last of the head, that rounding may add
 _PROBE_ROWS, _PROBE_RADII, _PROBE_DIRECTIONS = 256, 16, 4
 _LARGEST_FLOAT32 = 1e15
+_FLAT, _THICKNESS, _MOST_ROTATED_COLUMNS = 0.003, 0.3, 256  # the first two in bandwidths, over all the columns
 
 
 class Scaled(NamedTuple):
@@ -39,6 +40,19 @@ class Square(NamedTuple):
     value: Tensor
     variance: float
     slack: float  # for rounding, and for what the variance cannot show
+
+
+def _thickened(pilot: Tensor, rng: np.random.Generator) -> Tensor:
+    """The witness varies across a flat sample too, which landmarks within it could not show."""
+    d, centred = pilot.shape[1], pilot - pilot.mean(0)
+    if d <= _MOST_ROTATED_COLUMNS:
+        squares, axes = torch.linalg.eigh(centred.T @ centred)
+    else:
+        squares, axes = centred.square().sum(0), None
+    if not (is_flat := squares < len(pilot) * _FLAT**2 / d).any():
+        return pilot
+    noise = torch.from_numpy(rng.standard_normal(pilot.shape)) * is_flat * (_THICKNESS / d**0.5)
+    return pilot + (noise if axes is None else noise @ axes.T)
 
 
 class PartFeatures:
@@ -118,7 +132,8 @@ class Waves(PartFeatures):
         """For the part's own rows, as a pilot. The features are float32 numbers, so that either dtype has the same."""
         x = part.rows.x[0].detach()
         waves = cls(part, lower_median(x[:: -(-len(x) // _PROBE_ROWS)], 0))
-        pilot = ((x - waves.centre).cpu().double() / float(waves._length)).clamp(-1e15, 1e15).float().double()
+        pilot = ((x - waves.centre).cpu().double() / float(waves._length)).clamp(-1e15, 1e15)
+        pilot = _thickened(pilot, rng).float().double()
         chances = torch.ones(len(x), dtype=torch.float64) if importance is None else importance.cpu().double()
         if part.rows.factor is not None:
             chances = chances * (part.rows.factor[0].detach() / part.rows.factor.detach().max()).cpu().square()

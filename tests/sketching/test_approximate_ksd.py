@@ -106,6 +106,14 @@ def test_it_fits_a_model():
     torch.testing.assert_close(mean.detach(), x.mean(0), atol=0.01, rtol=0)
 
 
+@pytest.mark.parametrize("slope", [0, 1])
+@pytest.mark.usefixtures("_sketched")
+def test_a_flat_sample_needs_no_more_features(slope):
+    x = torch.randn(N, 3)
+    x[:, 1] = 2 + slope * x[:, 0]
+    assert_close(se.approximate_ksd(x, -x), se.ksd(x.double(), -x.double()), rtol=0.001)
+
+
 def test_a_generator_fixes_the_result():
     x, state = torch.randn(30_000, 5), torch.get_rng_state()
     values = [se.approximate_ksd(x, -x, generator=torch.Generator().manual_seed(seed)).value for seed in (1, 1, 2)]
