@@ -1,4 +1,4 @@
-"""The level and the power of `ksd_test` for fitted models: python benchmarks/fitted.py [TRIALS]."""
+"""The level and the power of `ksd_test` for fitted models: python benchmarks/fitted.py [TRIALS [FAMILY ...]]."""
 
 import sys
 from collections import Counter
@@ -83,6 +83,8 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     trials = int(sys.argv[1]) if sys.argv[1:] else 1000
     for name, (draw, fit) in FAMILIES.items():
+        if sys.argv[2:] and not name.startswith(tuple(sys.argv[2:])):
+            continue
         rejections = Counter[str]()
         for _ in range(trials):
             x, others = draw(), draw()

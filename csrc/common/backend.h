@@ -189,7 +189,7 @@ enum class Statistic { u, v, root };
 // A problem without a preconditioner, from its inputs to its result.
 struct CompactJob {
   Goal goal;
-  Statistic statistic;
+  Statistic statistic;  // u also leaves a point's own term out of the witness
   Index n;
   Index d;
   bool is_double;

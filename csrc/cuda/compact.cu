@@ -62,9 +62,7 @@ struct Plan {
   }
 
   STEIN_INLINE Index owners() const { return job.at ? job.m : job.n; }
-  STEIN_INLINE bool is_unbiased() const {
-    return job.goal != Goal::witness && job.statistic == Statistic::u;
-  }
+  STEIN_INLINE bool is_unbiased() const { return job.statistic == Statistic::u; }
 
   // A NaN if float32 cannot hold the scale, so that the result is refused.
   STEIN_INLINE double length(Index item) const {

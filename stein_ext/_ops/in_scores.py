@@ -32,7 +32,7 @@ def _times_hessian(
 def _of_square(
     x: Tensor, score: Tensor, weights: Tensor | None, kernel: KernelArguments, statistic: str, run: Run
 ) -> Tensor:
-    if weights is None and x.is_cpu and (field := compactly("witness", x, score, kernel, run, statistic)) is not None:
+    if weights is None and (field := compactly("witness", x, score, kernel, run, statistic)) is not None:
         return field.mul_(2 / (x.shape[1] - (statistic == "u")))
     return sample_gradients(x.new_ones(len(x)), x, score, weights, kernel, statistic, run)[:, 1].contiguous()
 

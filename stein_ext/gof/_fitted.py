@@ -16,6 +16,7 @@ from stein_ext._util.memory import check_fits
 from stein_ext._util.packing import unpack
 from stein_ext._util.ranges import block_labels, slices
 from stein_ext._util.run import Run
+from stein_ext._util.sums import pair_mass
 from stein_ext._util.windows import Window
 from stein_ext.draws import Draws
 from stein_ext.intake.bounded import on_the_whole_space
@@ -123,6 +124,14 @@ class Remainder:
 
     def diagonal(self) -> Tensor:
         return self._pairs.diagonal() - self._features.square().sum(1)
+
+    def bias(self, weights: Tensor | None) -> float:
+        """A fit to these rows shrinks the diagonal, and so raises the U-statistic. This is the jackknife's bound."""
+        diagonal = self.diagonal()
+        weights = torch.ones_like(diagonal) if weights is None else weights / weights.max()
+        values = (weights.sum() ** 2 / weights.square().sum()).item() * self._pairs.x.shape[1]
+        leverage = min(0.5, self._features.shape[1] / values)
+        return ((1 - leverage) ** -2 - 1) * (weights.square() @ diagonal / pair_mass(weights, "u")).item()
 
     def block_sums(self, ends: list[int], weights: Tensor | None) -> Tensor:
         rows = self._features if weights is None else self._features * weights[:, None]

@@ -68,8 +68,10 @@ def ksd_test(
         if not moved:
             return resampling.result(pairs, chosen)
         with torch.no_grad():
-            features = resampling.taken(mendable_part(draws, list(moved), chosen, run))
-        return resampling.result(Remainder(pairs, features), chosen, "KSD test of a fitted model")
+            remainder = Remainder(pairs, resampling.taken(mendable_part(draws, list(moved), chosen, run)))
+        return resampling.result(
+            remainder, chosen, "KSD test of a fitted model", remainder.bias(resampling.draws.weights)
+        )
 
     if fitted is False:
         return judged(test, draws_to_test(x, score, run, generator, weights=weights), generator=generator)

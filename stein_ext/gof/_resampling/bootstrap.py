@@ -96,9 +96,10 @@ class _Resampling:
         """The U-statistic, and then its draws."""
         raise NotImplementedError
 
-    def result(self, pairs: PairSums, kernel: Kernel, title: str = "KSD test") -> ResampledResult:
+    def result(self, pairs: PairSums, kernel: Kernel, title: str = "KSD test", bias: float = 0.0) -> ResampledResult:
+        """`bias` is the statistic's, under the model."""
         values, method = self.values(pairs), f"{title} ({self.options.name} bootstrap)"
-        return ResampledResult.of(values[0], values[1:], method=method, kernel=kernel, **self.fields)
+        return ResampledResult.of(values[0], values[1:] + bias, method=method, kernel=kernel, **self.fields)
 
 
 class ByBlocks(_Resampling):
