@@ -11,7 +11,7 @@ from stein_ext._util.arguments import describe_shared
 from stein_ext._util.inputs import as_count, as_real_tensor
 from stein_ext._util.run import BackendName, Run
 from stein_ext.gof import SteinTestResult
-from stein_ext.intake import as_draws, in_the_tables_order, scored
+from stein_ext.intake import scored, unscored
 from stein_ext.types import Sample, Score
 
 try:
@@ -160,7 +160,7 @@ def thinned(x: Sample, indices: Any, *, names: Sequence[str] | None = None, ax: 
     >>> x = torch.randn(200, 2)
     >>> plot.thinned(x, thin(x, torch.neg, 10)).figure.savefig("thinned.png")
     """
-    draws = in_the_tables_order(as_draws(x, needs_scores=False))
+    draws = unscored(x)
     points, indices = draws.rows.detach()[:, :2].cpu().numpy(), torch.as_tensor(indices).cpu().numpy()
     names = draws.names or () if names is None else names
     labels = [*map(str, list(names)[:2]), *["x₁", "x₂"][len(names) :]]

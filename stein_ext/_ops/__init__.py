@@ -5,6 +5,7 @@ from stein_ext._backends.profiles import FLOAT32_POINTS, shape_of
 from stein_ext._backends.user_profile import UserProfile
 from stein_ext._ops.algebra import cholesky, eigenvalues, factorise, host_product, product
 from stein_ext._ops.base_kernel import kernel_matvec, kernel_total
+from stein_ext._ops.checks import metric_for
 from stein_ext._ops.compact import compactly
 from stein_ext._ops.covariance import covariance, estimate, has_correlations
 from stein_ext._ops.fourier import fourier_sums
@@ -37,6 +38,7 @@ __all__ = [
     "kernel_matvec",
     "kernel_total",
     "median_bandwidth",
+    "metric_for",
     "paired_values",
     "product",
     "quadratic_forms",

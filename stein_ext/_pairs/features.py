@@ -113,11 +113,7 @@ class Waves(PartFeatures):
         super().__init__(part, centre)
         self._whitener = torch.ones(self._d, dtype=torch.float64)
         if self._preconditioner is not None:
-            if len(self._preconditioner) != self._d:
-                raise ValueError(
-                    f"preconditioner has shape {tuple(self._preconditioner.shape)}, but x has {self._d} columns"
-                )
-            metric = _ops.factorise(self._preconditioner.detach(), torch.device("cpu"), "torch")
+            metric: Any = _ops.metric_for(self._preconditioner.detach(), self._whitener, "torch")
             self._whitener = metric.whitener / metric.stretch
         self._own_u = self._profile.derivatives(torch.zeros(())).slope.item() * self._whitener.square().sum().item()
         if features:

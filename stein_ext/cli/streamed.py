@@ -62,7 +62,7 @@ class Streamed(Source):
 
     def exact(self, kernel: Kernel) -> Tensor:
         size = 4 * self.n * self.like.shape[1] * self.like.element_size()
-        check_fits(size, self.like.device, "the exact sum, which this --rtol needs,", "raise --rtol")
+        check_fits(size, self.like.device, "the exact sum, which this --rtol needs,", ": raise --rtol")
         return InMemory(self.at(np.arange(self.n)), self.run).exact(kernel)
 
 

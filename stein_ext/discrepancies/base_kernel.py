@@ -7,10 +7,10 @@ from torch import Tensor
 
 from stein_ext._pairs import BasePairs
 from stein_ext._util.checks import check_weights, is_concrete
-from stein_ext._util.inputs import as_companion, check_choice
-from stein_ext._util.labels import aligned
+from stein_ext._util.inputs import check_choice
 from stein_ext._util.run import BackendName, Run
 from stein_ext._util.sums import finished, pair_mass, total
+from stein_ext.discrepancies.exact import times_operand
 from stein_ext.draws import Draws
 from stein_ext.intake import other_draws, other_points, unscored
 from stein_ext.kernels import Kernel
@@ -34,11 +34,8 @@ def kernel_matvec(
     tensor([0.6065, 1.0000], dtype=torch.float64)
     """
     draws, run = unscored(x), Run.of(backend, progress)
-    v = as_companion(aligned(v, x if y is None else y, "v", columns=False), "v", draws.rows)
-    if v.ndim not in (1, 2):
-        raise ValueError(f"v must have shape (m,) or (m, b), not {tuple(v.shape)}")
     pairs, columns = BasePairs(draws.rows, kernel, run), None if y is None else other_points(draws, x, y, "y")
-    return pairs.matvec(v, columns) if v.ndim == 2 else pairs.matvec(v[:, None], columns)[:, 0]
+    return times_operand(lambda v: pairs.matvec(v, columns), v, x if y is None else y, draws.rows)
 
 
 def mmd_squared(

@@ -8,6 +8,7 @@ docs/conventions.md describes the arguments that the functions share.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, cast
 
 import torch
@@ -209,11 +210,16 @@ def stein_matvec(
     pairs = Pairs(draws.rows, draws.scores, kernel, run)
     if v is None:
         raise TypeError("stein_matvec needs v: with Draws, pass it by name")
-    v = as_companion(aligned(v, x if y is None else y, "v", columns=False), "v", pairs.x)
     columns = _columns(draws, x, y, score_y, run)
+    return times_operand(lambda v: pairs.matvec(v, columns), v, x if y is None else y, pairs.x)
+
+
+def times_operand(multiply: Callable[[Tensor], Tensor], v: Any, given: Any, like: Tensor) -> Tensor:
+    """For a user's `v` of (m,) or (m, b), with the rows of `given`. `multiply` takes the latter."""
+    v = as_companion(aligned(v, given, "v", columns=False), "v", like)
     if v.ndim not in (1, 2):
         raise ValueError(f"v must have shape (m,) or (m, b), not {tuple(v.shape)}")
-    return pairs.matvec(v, columns) if v.ndim == 2 else pairs.matvec(v[:, None], columns)[:, 0]
+    return multiply(v) if v.ndim == 2 else multiply(v[:, None])[:, 0]
 
 
 def witness(

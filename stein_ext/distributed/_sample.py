@@ -59,13 +59,12 @@ class SharedSample:
 
     def resolved(self, given: Any) -> Kernel:
         """Each rank resolves the kernel on the same rows, since one that holds a user's function may not pickle."""
-        kernel, taken = as_kernel(given), list[Kernel]()
+        kernel = as_kernel(given)
         if not kernel._is_open():
             return kernel
         x = self.rows_of(self.x, rows_to_resolve(kernel, self.n, self.x.shape[1]))
         mean = self.everywhere(self.x.sum(0, True, dtype=torch.float64)).sum(0, True) / self.n
-        self.ranks.gather(lambda: taken.append(kernel._resolved(Reference(x, x.dtype, Run(self._backend), mean))))
-        return taken[0]
+        return self.ranks.own(lambda: kernel._resolved(Reference(x, x.dtype, Run(self._backend), mean)))
 
     def rows_of(self, own: Tensor, picks: np.ndarray) -> Tensor:
         """A few rows of the whole array of which this rank has `own`, on the host."""

@@ -36,6 +36,12 @@ class Ranks:
                 raise kind(f"on rank {rank}: {message}")
         return [outcome[0] for outcome in outcomes]
 
+    def own(self, compute: Callable[[], _Value]) -> _Value:
+        """This rank's result, which does not travel. If one fails, all raise."""
+        results = list[_Value]()
+        self.gather(lambda: results.append(compute()))
+        return results[0]
+
     def message_device(self, device: torch.device) -> torch.device:
         """The same type of device on every rank whose points are on this type."""
         config = str(dist.get_backend_config(self.group))

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import numpy as np
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -41,10 +40,10 @@ class Sharded(Source):
         return self._sample.resolved(kernel)
 
     def total(self, compute: Callable[[], Tensor]) -> Tensor:
-        ranks, own = self._sample.ranks, list[Tensor]()
-        ranks.gather(lambda: own.append(compute().to(ranks.message_device(self.like.device))))
-        dist.all_reduce(own[0], group=ranks.group)
-        return own[0].to(self.like.device, torch.float64)
+        ranks = self._sample.ranks
+        sums = ranks.own(lambda: compute().to(ranks.message_device(self.like.device)))
+        dist.all_reduce(sums, group=ranks.group)
+        return sums.to(self.like.device)
 
     def gathered(self, compute: Callable[[], _Value]) -> list[_Value]:
         return self._sample.ranks.gather(compute)

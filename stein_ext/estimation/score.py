@@ -7,6 +7,7 @@ from torch import Tensor
 
 from stein_ext._pairs import BasePairs
 from stein_ext._util.checks import narrowed
+from stein_ext._util.gram import orthonormaliser
 from stein_ext._util.inputs import as_positive
 from stein_ext._util.run import BackendName, Run
 from stein_ext._util.spacing import evenly_spaced
@@ -17,6 +18,7 @@ from stein_ext.kernels.default import choose_kernel
 from stein_ext.types import Sample
 
 _MOST_LANDMARKS, _MOST_STEPS, _MOST_FLOAT32_CONDITION = 512, 1000, 3e4
+_LEAST_SHARE = 1e-12  # of the largest eigenvalue
 _TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-9}
 
 
@@ -73,12 +75,10 @@ def _leading_part(x: Tensor, kernel: Kernel, run: Run) -> tuple[Tensor, Tensor, 
     rows = torch.from_numpy(evenly_spaced(len(x), _MOST_LANDMARKS)).to(x.device)
     identity = torch.eye(len(rows), dtype=torch.float64, device=x.device)
     columns = BasePairs(x, kernel, run, wide=True).matvec(identity, x[rows])
-    diagonal, (values, vectors) = columns[rows].diagonal().mean().item(), torch.linalg.eigh(columns[rows])
-    is_kept = values > 1e-12 * values[-1]
-    columns = columns @ (vectors[:, is_kept] * values[is_kept].rsqrt())
-    values, vectors = torch.linalg.eigh(columns.T @ columns)
-    is_kept = values > 1e-12 * values[-1]
-    return values[is_kept], columns @ (vectors[:, is_kept] * values[is_kept].rsqrt()), diagonal
+    among = columns[rows]
+    columns = columns @ orthonormaliser(among, _LEAST_SHARE)[1]
+    values, mixing = orthonormaliser(columns.T @ columns, _LEAST_SHARE)
+    return values, columns @ mixing, among.diagonal().mean().item()
 
 
 def _solved(

@@ -12,6 +12,7 @@ from torch import Tensor
 from stein_ext._pairs import Pairs
 from stein_ext._util.autograd import leaves_of
 from stein_ext._util.checks import is_finite
+from stein_ext._util.gram import orthonormaliser
 from stein_ext._util.memory import check_fits
 from stein_ext._util.packing import unpack
 from stein_ext._util.ranges import block_labels, slices
@@ -19,6 +20,7 @@ from stein_ext._util.run import Run
 from stein_ext._util.sums import pair_mass
 from stein_ext._util.windows import Window
 from stein_ext.draws import Draws
+from stein_ext.intake import relative_weights
 from stein_ext.intake.bounded import on_the_whole_space
 from stein_ext.kernels import Kernel
 
@@ -87,16 +89,14 @@ def moved_samples(draws: Draws, parameters: list[Tensor], given: Draws, run: Run
 
 def _orthonormal(rows: Tensor, gram: Tensor, dtype: torch.dtype) -> Tensor:
     """Combinations of them, without those that are lost in `dtype`'s rounding."""
-    values, vectors = torch.linalg.eigh(gram)
-    is_kept = values > _LEAST_SHARE[dtype] * values[-1]
-    return (vectors[:, is_kept] * values[is_kept].rsqrt()).T @ rows
+    return orthonormaliser(gram, _LEAST_SHARE[dtype])[1].T @ rows
 
 
 def mendable_part(draws: Draws, moved: list[Draws], kernel: Kernel, run: Run) -> Tensor:
     """(n, rank) features whose products are g(x)ᵀ H⁺ g(y)."""
     x, (n, d) = draws.rows, draws.rows.shape
-    weights = x.new_ones(n, dtype=torch.float64) if draws.weights is None else draws.weights / draws.weights.mean()
-    pairs, tilt = Pairs(x, draws.scores, kernel, run.quiet()), None if draws.weights is None else weights
+    pairs, tilt = Pairs(x, draws.scores, kernel, run.quiet()), relative_weights(draws)
+    weights = x.new_ones(n, dtype=torch.float64) if tilt is None else tilt
 
     def sums(scores: Tensor) -> Tensor:
         field = Pairs(x, scores, kernel, run.quiet()).witness(None, tilt)

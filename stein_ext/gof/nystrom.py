@@ -10,6 +10,7 @@ from torch import Tensor
 
 from stein_ext._pairs import Pairs
 from stein_ext._util import random as _random
+from stein_ext._util.gram import orthonormaliser
 from stein_ext._util.inputs import as_count, as_rows_of
 from stein_ext._util.lags import lagged_products
 from stein_ext._util.memory import check_fits
@@ -150,6 +151,5 @@ def _landmark_rows(landmarks: Any, x: Tensor, generator: torch.Generator | None)
 def projection(gram: Tensor, dtype: torch.dtype) -> Tensor:
     """W with WᵀW = K⁺, less the directions that the rounding errors of `dtype` would dominate."""
     scale = gram.diagonal().rsqrt()
-    values, vectors = torch.linalg.eigh(gram * scale * scale[:, None])
-    kept = values > (1e-6 if dtype == torch.float32 else 1e-13) * values[-1]
-    return (vectors[:, kept] / values[kept].sqrt()).T * scale
+    _, mixing = orthonormaliser(gram * scale * scale[:, None], 1e-6 if dtype == torch.float32 else 1e-13)
+    return mixing.T * scale

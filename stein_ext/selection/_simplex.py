@@ -10,6 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from stein_ext._util.gram import orthonormaliser
 from stein_ext._util.progress import Progress
 
 _LEAST_RIDGE = 1e-9  # below this, a step loses more to rounding than it gains
@@ -21,9 +22,7 @@ class _Model:
     """Solves min gᵀp + ½|Fᵀp|² + ½ ridge |p|² over the feasible y + p, by Newton's method on its small dual."""
 
     def __init__(self, columns: Tensor, landmarks: Tensor, c: Tensor) -> None:
-        values, vectors = torch.linalg.eigh(columns[landmarks])
-        kept = values > 1e-12 * values[-1]
-        self.basis = torch.cat([columns @ (vectors[:, kept] / values[kept].sqrt()), c[:, None]], 1)
+        self.basis = torch.cat([columns @ orthonormaliser(columns[landmarks], 1e-12)[1], c[:, None]], 1)
         self.factor = self.basis[:, :-1]
         self.curvature = torch.ones_like(self.basis[0])
         self.curvature[-1] = 0  # the constraint's multiplier
