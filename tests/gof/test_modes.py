@@ -88,7 +88,8 @@ def test_the_modes_of_a_bounded_mixture_are_in_its_own_units():
 
 def test_a_log_density_that_fails_away_from_the_draws_does_not_stop_the_check():
     x = torch.randn(300, 1)
-    score = se.score_from_log_prob(lambda at: torch.distributions.Uniform(-9, 9).log_prob(at) - at**2 / 2)
+    box = torch.distributions.Uniform(-9, 9, validate_args=True)  # torch.compile turns the default off
+    score = se.score_from_log_prob(lambda at: box.log_prob(at) - at**2 / 2)
     report = se.check(x, score, alpha=0.001)
     assert (report.verdict, report.modes) == ("pass", None)
     assert "no search for other modes" in report.notes[0]
