@@ -171,7 +171,8 @@ def compile_module(folder: Path, toolkit: Toolkit | None, cuda_note: str) -> Pat
     # The portable target comes first: the linker keeps the first copy of a library's inline function.
     for target, flags in {"portable": [], **(X86_TARGETS if on_x86 else {})}.items():
         tuning = ["-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing", *flags]
-        add(target, CSRC / "cpu/target.cpp", [*host, *tuning, f"-DSTEIN_TARGET={target}", *extra])
+        for source in sorted(CSRC.glob("cpu/*.cpp")):
+            add(f"{target}_{source.stem}", source, [*host, *tuning, f"-DSTEIN_TARGET={target}", *extra])
     libraries = []
     if toolkit:
         device = [

@@ -1,14 +1,16 @@
-"""Small and wide problems, against a few dense lines of PyTorch: python benchmarks/shapes.py [--device D] [PLOT].
+"""Small and wide problems, against a few dense lines of PyTorch: python benchmarks/shapes.py [--device D] [GROUP ...].
 
-Each figure is the baseline's time over ours. With PLOT, it also sweeps a grid of shapes and draws it.
+Each figure is the baseline's time over ours. The group `grid` sweeps more shapes, and draws them if given --plot.
 """
 
 import argparse
+import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from statistics import geometric_mean
 
+import dense_torch
 import torch
 from timing import KERNELS, best_times, sample
 from torch import Tensor
@@ -18,33 +20,9 @@ import stein_ext as se
 SHAPES = [(64, 2), (256, 32), (128, 784), (256, 3072), (1000, 10), (1000, 50), (1000, 784), (2000, 200), (24, 100_000)]
 ROWS, COLUMNS = [16, 33, 100, 257, 600, 1537], [1, 5, 20, 100, 700, 5000, 100_000]
 MOST_WORK = 2e10  # n²d, in the grid
+MOST_DENSE_COLUMNS = 3072
+KINDS, FORMS = ("rbf", "imq"), ("no", "a diagonal", "a dense")
 WORKS = ["forward", "training step", "witness"]
-
-
-def squared_distances(products: Tensor) -> Tensor:
-    return products.diagonal() + products.diagonal()[:, None] - 2 * products
-
-
-def dense_loss(x: Tensor, s: Tensor, h: float, kind: str) -> Tensor:
-    """The V-statistic, from the fewest n × n products."""
-    x, s = x / h, s * h
-    products, drift = x @ x.T, (x * s).sum(1) + x.shape[1] / 2
-    r = squared_distances(products)
-    if kind == "rbf":
-        z, own = s - x, drift - products.diagonal()
-        return (torch.exp(-0.5 * r) * (z @ z.T + products + own + own[:, None])).mean() / h**2
-    mixed, w = x @ s.T, 1 / (1 + r)
-    return (w.sqrt() * (s @ s.T + w * (drift + drift[:, None] - mixed - mixed.T - 3 * r * w))).mean() / h**2
-
-
-def dense_witness(x: Tensor, s: Tensor, h: float, kind: str) -> Tensor:
-    r = squared_distances(x @ x.T).div_(h * h)
-    if kind == "rbf":
-        k = r.mul_(-0.5).exp_()
-        return torch.addcmul(k @ (s - x / h**2), k.sum(1, keepdim=True), x, value=h**-2).div_(len(x))
-    k = r.add_(1).rsqrt_()
-    slope = k.pow(3).div_(h * h)
-    return torch.addmm(k @ s, slope, x, alpha=-1).addcmul_(slope.sum(1, keepdim=True), x).div_(len(x))
 
 
 def step(loss: Callable[[Tensor, Tensor], Tensor], x: Tensor, s: Tensor) -> Tensor:
@@ -61,60 +39,117 @@ def ratio(ours: Callable[[], Tensor], plain: Callable[[], Tensor], seconds: floa
     return slow / fast
 
 
-def ratios(n: int, d: int, kind: str, device: str, seconds: float, wild_rows: int = 0) -> list[float]:
+def preconditioner_of(form: str, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    """A preconditioner, and its inverse, which the baseline gets for nothing."""
+    if form == "no":
+        return None, None
+    diagonal = torch.linspace(0.5, 2, x.shape[1], device=x.device)
+    if form == "a diagonal":
+        return diagonal, 1 / diagonal
+    return (matrix := diagonal.diag() + 1 / len(diagonal)), matrix.inverse()
+
+
+def ratios(n: int, d: int, kind: str, device: str, seconds: float, form: str = "no", wild_rows: int = 0) -> list[float]:
     x, s, h = sample(n, d, device=device)
     x[:wild_rows] *= 10
-    kernel = KERNELS[kind](h)
-    ours, plain = partial(se.ksd_squared, kernel=kernel, statistic="v"), partial(dense_loss, h=h, kind=kind)
+    preconditioner, precision = preconditioner_of(form, x)
+    kernel, given = KERNELS[kind](h, preconditioner=preconditioner), {"h": h, "kind": kind, "precision": precision}
+    ours, plain = partial(se.ksd_squared, kernel=kernel, statistic="v"), partial(dense_torch.loss, **given)
     return [
         ratio(partial(ours, x, s), partial(plain, x, s), seconds),
         ratio(partial(step, ours, x, s), partial(step, plain, x, s), seconds),
-        ratio(partial(se.witness, x, s, kernel), partial(dense_witness, x, s, h, kind), seconds),
+        ratio(partial(se.witness, x, s, kernel), partial(dense_torch.witness, x, s, **given), seconds),
     ]
 
 
-def draw_grid(path: str, device: str) -> None:
+def show(name: str, values: Iterable[float]) -> None:
+    print(f"{name:36}", *(f"{value:14.2f}" for value in values), flush=True)
+
+
+def everyday(device: str, forms: tuple[str, ...] = FORMS[:1]) -> None:
+    seconds = 0.4 if device == "cpu" else 0.1
+    for form in forms:
+        print(f"{f'With {form} preconditioner':36}", *(f"{work:>14}" for work in WORKS))
+        table = []
+        for (n, d), kind in itertools.product(SHAPES, KINDS):
+            if form != "a dense" or d <= MOST_DENSE_COLUMNS:
+                table.append(ratios(n, d, kind, device, seconds, form))
+                show(f"{kind} n={n} d={d}", table[-1])
+        show("geometric mean", map(geometric_mean, zip(*table, strict=True)))
+    if "no" in forms:
+        show("imq n=128 d=784, one wild row", ratios(128, 784, "imq", device, seconds, wild_rows=1))
+
+
+def median(device: str) -> None:
+    for d in 200, 1000, 4000, 20_000:
+        x, s, h = sample(1000, d, device=device)
+        bandwidth, ksd = best_times(partial(se.median_bandwidth, x), partial(se.ksd, x, s, se.IMQ(h)), repeats=10)
+        print(f"The median at n=1000 d={d} takes {bandwidth / ksd:.2f} of the KSD's time")
+
+
+def few_rows(device: str) -> None:
+    """Against the faster of two baselines, with the slower of the two kernels."""
+    print(f"{'':36}", *(f"{name:>14}" for name in ("gram, rows", "gram, columns", "matvec, rows", "matvec, columns")))
+    for (n, d), few in itertools.product([(1000, 10), (100_000, 2), (100_000, 50), (5000, 784)], (1, 4, 16)):
+        (x, s, h), table = sample(n, d, device=device), []
+        some = (x[:few] + 0.1, s[:few])
+        for kind, way in itertools.product(KINDS, (dense_torch.gram_by_differences, dense_torch.gram_by_products)):
+            if way is dense_torch.gram_by_differences and few * n * d > 2e7:
+                continue
+            grams, products = [], []
+            for rows, (y, t) in (some, (x, s)), ((x, s), some):
+                v, plain = torch.rand_like(y[:, 0]), partial(way, *rows, y, t, h, kind)
+                given = {"kernel": KERNELS[kind](h), "y": y, "score_y": t}
+                grams.append(ratio(partial(se.stein_gram, *rows, **given), plain, 0.05))
+                products.append(ratio(partial(se.stein_matvec, *rows, v, **given), lambda f=plain, v=v: f() @ v, 0.05))
+            table.append(grams + products)
+        show(f"{few} against n={n} d={d}", map(min, zip(*table, strict=True)))
+
+
+def grid(device: str, path: str | None = None) -> None:
+    """With the slower of the two kernels."""
+    figures = torch.full((2, len(WORKS), len(ROWS), len(COLUMNS)), torch.nan)
+    for (f, form), (i, n), (j, d) in itertools.product(*map(enumerate, (FORMS[:2], ROWS, COLUMNS))):
+        if n * n * d <= MOST_WORK:
+            figures[f, :, i, j] = torch.tensor([ratios(n, d, kind, device, 0.05, form) for kind in KINDS]).amin(0)
+    for form, tables in zip(FORMS, figures, strict=False):
+        print(f"With {form} preconditioner: {', '.join(WORKS)}, at d = {COLUMNS}")
+        for n, lines in zip(ROWS, tables.unbind(1), strict=True):
+            print(f"{n:5}", " |".join("".join(f"{value:6.2f}" for value in line) for line in lines))
+    if path:
+        draw(figures, path)
+
+
+def draw(figures: Tensor, path: str) -> None:
     from matplotlib.colors import LogNorm
     from matplotlib.figure import Figure
 
-    grid = torch.full((len(ROWS), len(COLUMNS), len(WORKS)), torch.nan)
-    for i, n in enumerate(ROWS):
-        for j, d in enumerate(COLUMNS):
-            if n * n * d <= MOST_WORK:
-                grid[i, j] = torch.tensor([ratios(n, d, kind, device, 0.1) for kind in ("rbf", "imq")]).amin(0)
-    figure = Figure(figsize=(12, 3.6), layout="constrained")
-    for panel, work, values in zip(figure.subplots(1, 3, sharey=True), WORKS, grid.unbind(2), strict=True):
+    figure = Figure(figsize=(12, 6.4), layout="constrained")
+    panels, titles = figure.subplots(2, 3, sharey=True), itertools.product(FORMS, WORKS)
+    for panel, (form, work), values in zip(panels.flat, titles, figures.flatten(0, 1), strict=False):
         panel.imshow(values, "RdBu", norm=LogNorm(1 / 10, 10), origin="lower", aspect="auto")
         for i, j in values.isfinite().nonzero().tolist():
-            panel.text(
-                j, i, f"{values[i, j]:.1f}", ha="center", va="center", color="white" if values[i, j] > 4 else "black"
-            )
-        panel.set(title=work, xlabel="d", xticks=range(len(COLUMNS)), xticklabels=COLUMNS)
+            colour = "white" if values[i, j] > 4 else "black"
+            panel.text(j, i, f"{values[i, j]:.1f}", ha="center", va="center", color=colour)
+        panel.set(title=f"{work}, {form} preconditioner", xlabel="d", xticks=range(len(COLUMNS)), xticklabels=COLUMNS)
         panel.set(yticks=range(len(ROWS)), yticklabels=ROWS)
-    figure.axes[0].set_ylabel("n")
+    for panel in panels[:, 0]:
+        panel.set_ylabel("n")
     figure.savefig(path, dpi=90)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("plot", nargs="?")
+    parser.add_argument("groups", nargs="*", default=["everyday", "preconditioned", "median", "rows"])
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--plot")
     arguments = parser.parse_args()
-    device, seconds = arguments.device, 0.5 if arguments.device == "cpu" else 0.1
-    print(f"{'':30}", *(f"{work:>14}" for work in WORKS))
-    table = []
-    for n, d in SHAPES:
-        for kind in "rbf", "imq":
-            table.append(ratios(n, d, kind, device, seconds))
-            print(f"{f'{kind} n={n} d={d}':30}", *(f"{value:14.2f}" for value in table[-1]), flush=True)
-    print(f"{'geometric mean':30}", *(f"{geometric_mean(column):14.2f}" for column in zip(*table, strict=True)))
-    print(
-        f"{'imq n=128 d=784, one wild row':30}",
-        *(f"{value:14.2f}" for value in ratios(128, 784, "imq", device, seconds, 1)),
-    )
-    for d in 200, 1000, 4000, 20_000:
-        x, s, h = sample(1000, d, device=device)
-        median, ksd = best_times(partial(se.median_bandwidth, x), partial(se.ksd, x, s, se.IMQ(h)), repeats=10)
-        print(f"The median at n=1000 d={d} takes {median / ksd:.2f} of the KSD's time")
-    if arguments.plot:
-        draw_grid(arguments.plot, device)
+    groups = {
+        "everyday": everyday,
+        "preconditioned": partial(everyday, forms=FORMS[1:]),
+        "median": median,
+        "rows": few_rows,
+        "grid": partial(grid, path=arguments.plot),
+    }
+    for group in arguments.groups:
+        groups[group](arguments.device)

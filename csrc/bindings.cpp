@@ -181,7 +181,9 @@ void bind_structs(py::module_& module) {
                 REQUIRED(is_double), REQUIRED(profile), REQUIRED(beta), REQUIRED(gain),
                 REQUIRED(length), REQUIRED(upstream), REQUIRED(x), REQUIRED(score), REQUIRED(out),
                 OPTIONAL(scratch), OPTIONAL(batch), OPTIONAL(bandwidths), OPTIONAL(upstreams),
-                OPTIONAL(at), OPTIONAL(m), OPTIONAL(weights), OPTIONAL(value));
+                OPTIONAL(at), OPTIONAL(m), OPTIONAL(weights), OPTIONAL(value), OPTIONAL(metric),
+                OPTIONAL(precision), OPTIONAL(whitener), OPTIONAL(at_score), OPTIONAL(operand),
+                OPTIONAL(columns));
   }
   {
     using S = Context;
@@ -255,7 +257,10 @@ void bind(py::module_& module) {
       .value("value", Goal::value)
       .value("gradient", Goal::gradient)
       .value("witness", Goal::witness)
-      .value("distances", Goal::distances);
+      .value("distances", Goal::distances)
+      .value("scores", Goal::scores)
+      .value("gram", Goal::gram)
+      .value("matvec", Goal::matvec);
   py::enum_<Statistic>(module, "Statistic", py::module_local())
       .value("u", Statistic::u)
       .value("v", Statistic::v)
@@ -298,7 +303,8 @@ void bind(py::module_& module) {
   module.def("prefer_huge_pages", prefer_huge_pages);
   module.def("cuda_backend", cuda_backend);
   module.attr("OWNER_ALIGNMENT") = kOwnerAlignment;
-  module.attr("COMPACT_BLOCK") = kCompactBlock;
+  module.attr("COMPACT_STEPS") = kCompactSteps;
+  module.attr("FEW_ROWS") = kFewRows;
   module.attr("DONE") = kDone;
   module.attr("DECLINED") = kDeclined;
   module.attr("WORD_ROWS") = kWordRows;

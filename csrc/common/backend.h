@@ -180,13 +180,14 @@ struct ProductJob {
   Strided out;  // (batch, n, m), with a column_step of 1
 };
 
-// Points to a block of the CPU's compact routine. Its pairs' coefficients stay in the L2 cache.
-constexpr Index kCompactBlock = 384;
-
-enum class Goal { value, gradient, witness, distances };
+// The last three are for a CPU. `scores` is the gradient in those alone.
+enum class Goal { value, gradient, witness, distances, scores, gram, matvec };
 enum class Statistic { u, v, root };
 
-// A problem without a preconditioner, from its inputs to its result.
+// The most rows, or else columns, of the matrix of the goals gram and matvec.
+constexpr Index kFewRows = 32;
+
+// A problem from its inputs to its result.
 struct CompactJob {
   Goal goal;
   Statistic statistic;  // u also leaves a point's own term out of the witness
@@ -200,14 +201,21 @@ struct CompactJob {
   double upstream;  // of the gradient
   Address x;        // T (n, d)
   Address score;    // T (n, d)
-  Address at;       // T (m, d): the witness's points, or null for `x`
+  Address at;       // T (m, d): the witness's points, or null for `x`; or the matrix's columns
   Index m;
   Address weights;  // on a CPU, double (n) or null. The witness takes them only with `at`
   Address value;    // on a CPU, T (1) or null: the gradient's pass leaves the statistic here
-  // T, for each goal: (1); (2, n, d), in the points and the scores; that of its points; or the
-  // squares of the distances over j < i, in the order of j.
+  // T, for each goal: (1); (2, n, d), in the points and the scores; that of its points; the squares
+  // of the distances over j < i, in the order of j; (n, d); (n, m); or (n, columns).
   Address out;
   Address scratch;  // Backend::compact_bytes, kept from one call to the next
+
+  // For a CPU. The matrix's metric is not dense, and the distances have none.
+  Metric metric;
+  Address precision, whitener;  // as in Problem
+  Address at_score;             // T (m, d)
+  Address operand;              // T (m, columns)
+  Index columns;
 
   // The rest is for a GPU, whose arrays lead with a batch, and whose host reads none of them. The
   // scratch memory's first T is left a NaN if a result is not finite, and else 0.
@@ -216,8 +224,8 @@ struct CompactJob {
   Address upstreams;   // T (batch), in place of `upstream`
 };
 
-// What Backend::compact returns when it has no further step to take.
-constexpr Index kDone = -1, kDeclined = -2;
+// Backend::compact returns how many of so many steps it has taken, or else one of the other two.
+constexpr Index kCompactSteps = 1000, kDone = -1, kDeclined = -2;
 
 // Where to run: `threads` on the CPU; `device` and `stream` on a GPU.
 struct Context {
@@ -240,7 +248,7 @@ struct Backend {
   void (*distances)(const DistanceJob&, const Context&);  // null on a GPU
   void (*product)(const ProductJob&, const Context&);     // null on a GPU
   Index (*compact_bytes)(const CompactJob&, const Context&);
-  // Takes some tens of milliseconds of steps from this one, the first being 0. Returns the next.
+  // Works for some tens of milliseconds. `step` is 0, and then what it last returned.
   Index (*compact)(const CompactJob&, Index step, const Context&);
   bool sides_share_workspace;
 };

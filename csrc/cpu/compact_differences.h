@@ -2,19 +2,36 @@
 #pragma once
 
 #include "common/pullback.h"
-#include "cpu/compact_rows.h"
+#include "cpu/compact_coefficients.h"
 
 namespace stein::STEIN_TARGET {
 
-// Returns the pair's weighted u, and adds its terms to job.out, where write_result finds them.
+// Up to so many points, taking every pair here costs less than setting up the tiles for a wide d.
+constexpr Index kFewPoints = 384;
+
+// Calls visit(k, load, store) for each vector of a row of d. The last may be partial.
+template <class T, class Visitor>
+STEIN_INLINE void for_each_vector(Index d, Visitor visit) {
+  using V = Pack<T, 1>;
+  const auto take = [&](Index k, Index count) {
+    visit(
+        k, [=](const T* from) { return V::of(load_as<T>(from, count)); },
+        [=](T* to, V value) { store_some<T>(to, value.part[0], count); });
+  };
+  Index k = 0;
+  for (; k + V::kSize <= d; k += V::kSize) take(k, V::kSize);
+  if (k < d) take(k, d - k);
+}
+
+// Returns the pair's weighted u, and adds its terms to job.out, where write_vectors finds them.
 template <class T>
-__attribute__((noinline)) STEIN_FLATTEN double add_pair(const CompactJob& job,
-                                                        const CompactRows<T>& rows, Index owner,
+__attribute__((noinline)) STEIN_FLATTEN double add_pair(const CompactPoints<T>& points, Index owner,
                                                         Index source) {
+  const CompactJob& job = points.job;
   using V = Pack<T, 1>;
   using Wide = Pack<double, 1>;
-  const Index d = rows.d;
-  const T *x = rows.point(job, owner), *y = rows.point(job, source);
+  const Index d = points.d;
+  const T *x = points.point(owner), *y = points.point(source);
   const T *t = as<const T>(job.score) + source * d, *s = job.at ? t : t + (owner - source) * d;
   const Scaling scaling(job.length);
   const V exact(scaling.exact), length(job.length);
@@ -35,7 +52,7 @@ __attribute__((noinline)) STEIN_FLATTEN double add_pair(const CompactJob& job,
   }
   Wide coefficients[4], scalars[3] = {Wide(0), Wide(0), Wide(0)};
   with_profile(job.profile, job.beta, [&](auto phi) {
-    const Wide weight(double(rows.weights[owner]) * rows.weights[source]);
+    const Wide weight(double(points.weights[owner]) * points.weights[source]);
     Pullback<false, false>::coefficients(phi, {false, false, true, true}, scaling.rest, d, sums,
                                          weight, coefficients, scalars);
   });
@@ -45,8 +62,8 @@ __attribute__((noinline)) STEIN_FLATTEN double add_pair(const CompactJob& job,
   const V slope = narrow(0), value = narrow(1), radial = narrow(2), push = narrow(3);
   const auto add = [&](Index point, const T* own, const T* own_score, const T* other,
                        const T* score) {
-    T* in_x = as<T>(job.out) + (point - rows.first_result) * d;
-    T* in_score = in_x + (job.goal == Goal::gradient ? rows.n * d : 0);
+    T* in_x = as<T>(job.out) + (point - points.first_result) * d;
+    T* in_score = in_x + (job.goal == Goal::gradient ? job.n * d : 0);
     for_each_vector<T>(d, [&](Index k, auto load, auto store) {
       const V m = load(own + k) * exact - load(other + k) * exact, pull = load(score + k) * length;
       store(in_score + k, load(in_score + k) + (slope * m + value * pull));
@@ -57,6 +74,19 @@ __attribute__((noinline)) STEIN_FLATTEN double add_pair(const CompactJob& job,
   add(owner, x, s, y, t);
   if (!job.at) add(source, y, t, x, s);
   return scalars[0].part[0][0];
+}
+
+// The pairs whose bits find_coefficients has set.
+template <class T>
+void add_untrusted(const CompactPoints<T>& points, Index vector, Range sources,
+                   const LaneBits* untrusted) {
+  for (Index source = sources.begin; source < lesser(sources.end, (vector + 1) * kLanes<T>);
+       ++source) {
+    for (unsigned bits = untrusted[source - sources.begin]; bits; bits &= bits - 1) {
+      const Index owner = vector * kLanes<T> + __builtin_ctz(bits);
+      if (owner > source) points.totals[vector] += 2 * add_pair(points, owner, source);
+    }
+  }
 }
 
 }  // namespace stein::STEIN_TARGET

@@ -166,6 +166,17 @@ struct Math<Pack<T, N>> {
     return power * (V(1) + fraction * polynomial(Fits<T>::kExp2, fraction));
   }
 
+  // The same for |x| < 80, with fewer multiplications.
+  STEIN_INLINE static V moderate_exp(const V& x) {
+    using Integers = Vector<Bits<T>>;
+    const V rounded = x * V(kLog2E) + V(kRounder),
+            fraction = x * V(kLog2E) + (V(kRounder) - rounded);
+    const V rest = V(1) + fraction * polynomial(Fits<T>::kExp2, fraction);
+    return V::generate([&](int i) {
+      return Vector<T>(Integers(rest.part[i]) + (Integers(rounded.part[i]) << kMantissa));
+    });
+  }
+
   // x >= 1/2 and y < 0; (2 + |y log2 x|) roundings.
   STEIN_INLINE static V pow(const V& x, const V& y) { return exp(y * V(1 / kLog2E) * log2(x)); }
 

@@ -56,6 +56,15 @@ STEIN_INLINE void for_each_row_block(Index count, Visitor visit) {
   for (; first < count; ++first) visit(first, std::integral_constant<int, 1>{});
 }
 
+// Calls visit with the count, from 1 to kMost, as a compile-time constant.
+template <int kMost, class Visitor>
+STEIN_INLINE void with_count(Index count, Visitor visit) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) return with_count<kMost - 1>(count, visit);
+  }
+  visit(std::integral_constant<int, kMost>{});
+}
+
 // The length of equal pieces of `depth`, each at most kLongestDepth.
 STEIN_INLINE Index piece_of(Index depth) { return ceil_div(depth, ceil_div(depth, kLongestDepth)); }
 

@@ -50,17 +50,18 @@ __attribute__((noinline)) void product_block(const ProductJob& job, Index item, 
   }
 }
 
+inline void product_block(const ProductJob& job, Index item, Range rows, Range columns) {
+  with_count<kBlockVectors>(
+      ceil_div(columns.end - columns.begin, kLanes<double>),
+      [&](auto vectors) { product_block<vectors.value>(job, item, rows, columns); });
+}
+
 inline void product(const ProductJob& job, const Context& context) {
   const Index down = ceil_div(job.n, kProductRows), across = ceil_div(job.m, kProductColumns);
   for_each_task(job.batch * down * across, context, [&](Index task, int) {
     const Index row = task / across % down * kProductRows, column = task % across * kProductColumns;
-    const Range rows{row, lesser(row + kProductRows, job.n)};
-    const Range columns{column, lesser(column + kProductColumns, job.m)};
-    const Index vectors = ceil_div(columns.end - column, kLanes<double>);
-    const auto block = vectors == 1   ? product_block<1>
-                       : vectors == 2 ? product_block<2>
-                                      : product_block<kBlockVectors>;
-    block(job, task / (down * across), rows, columns);
+    product_block(job, task / (down * across), {row, lesser(row + kProductRows, job.n)},
+                  {column, lesser(column + kProductColumns, job.m)});
   });
 }
 

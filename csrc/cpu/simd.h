@@ -58,9 +58,10 @@ struct Pack {
     for (int i = 0; i < N; ++i) result.part[i] = make(i);
     return result;
   }
-  STEIN_INLINE static Pack splat(T value) {
-    return generate([&](int) { return value - Vector<T>{}; });
+  STEIN_INLINE static Pack of(Vector<T> each) {
+    return generate([&](int) { return each; });
   }
+  STEIN_INLINE static Pack splat(T value) { return of(value - Vector<T>{}); }
   STEIN_INLINE static Pack load(const T* from) {
     return generate([&](int i) { return load_vector<Vector<T>>(from + i * kLanes<T>); });
   }
@@ -132,8 +133,7 @@ STEIN_INLINE void store_as(T* to, const Pack<double, N>& pack) {
 
 template <class T, int N>
 STEIN_INLINE double sum_of_lanes(const Pack<T, N>& pack) {
-  const Vector<double> sum =
-      widen(Pack<T, 1>{}.generate([&](int) { return pack.sum_of_parts(); })).sum_of_parts();
+  const Vector<double> sum = widen(Pack<T, 1>::of(pack.sum_of_parts())).sum_of_parts();
   double total = sum[0];
   STEIN_UNROLL
   for (int lane = 1; lane < kLanes<double>; ++lane) total += sum[lane];

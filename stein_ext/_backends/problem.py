@@ -14,12 +14,12 @@ _FEWEST_FLOAT32_PAIRS = 256  # among fewer, one pair's cancelling terms can be a
 
 class Call(NamedTuple):
     operation: str  # as `self_check.KERNELS` names them, if it has a GPU kernel
-    x: Tensor  # (batch, n, d)
+    x: Tensor  # (batch, n, d), or for a short cut (n, d)
     backend: str
     profile: Profile = RBF
-    is_preconditioned: bool = False
+    preconditioner_axes: int = 0  # 1 for a diagonal, and 2 for a matrix
     is_weighted: bool = False
-    others: int | None = None  # the witness's other points
+    others: int | None = None  # the witness's other points, or a matrix's columns
 
     @property
     def device(self) -> torch.device:
@@ -89,7 +89,7 @@ class Problem:
             self.rows.x,
             backend,
             self.profile,
-            self.metric is not None,
+            self.metric.precision.ndim if self.metric else 0,
         )
 
     def part(self, items: slice, rows: slice = slice(None), columns: slice = slice(None)) -> "Problem":

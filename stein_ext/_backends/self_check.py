@@ -34,8 +34,8 @@ class Family(NamedTuple):
 
     @classmethod
     def of(cls, call: Call) -> "Family":
-        d = next(d for d, most in _DEPTHS.items() if call.x.shape[2] <= most)
-        return cls(call.operation, call.x.dtype, call.profile.name, call.is_preconditioned, d)
+        d = next(d for d, most in _DEPTHS.items() if call.x.shape[-1] <= most)
+        return cls(call.operation, call.x.dtype, call.profile.name, call.preconditioner_axes > 0, d)
 
     def __str__(self) -> str:
         return f"{'preconditioned ' * self.is_preconditioned}{self.profile} {self.kernel} in {self.dtype}, d = {self.d}"

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from stein_ext._backends.planning import plan
 from stein_ext._backends.problem import Problem, Sample
@@ -16,14 +17,25 @@ from stein_ext._util.memory import check_fits
 from stein_ext._util.metric import Metric
 from stein_ext._util.run import Run
 
+# By a preconditioner that is still alive: a copy of its values, where they were factorised, and the result.
+_metrics = WeakTensorKeyDictionary()
 
-def metric_for(preconditioner: Tensor | None, x: Tensor, backend: str) -> Metric | None:
+
+def metric_for(preconditioner: Tensor | None, x: Tensor, backend: str, *, is_constant: bool = True) -> Metric | None:
+    """A constant one is factorised once. Its values are compared, since NumPy can change them unseen."""
     if preconditioner is None:
         return None
     d = x.shape[-1]
     if preconditioner.shape not in ((d,), (d, d)):
         raise ValueError(f"preconditioner has shape {tuple(preconditioner.shape)}, but x has {d} columns")
-    return factorise(preconditioner, x.device, backend)
+    if not is_constant:
+        return factorise(preconditioner, x.device, backend)
+    values, place, metric = _metrics.get(preconditioner, (None, None, None))
+    if place != (here := (x.device, preconditioner.device, backend)) or not torch.equal(values, preconditioner):
+        values = preconditioner.detach().clone()
+        metric = factorise(values, x.device, backend)
+        _metrics[preconditioner] = values, here, metric
+    return metric
 
 
 def _sample(x: Tensor, score: Tensor, names: tuple[str, str]) -> Sample:
@@ -65,9 +77,7 @@ def make_problem(
         raise ValueError("y and score_y must be given together")
     is_built_in = isinstance(profile, str)  # its gradients are then other ops' work
     bandwidths, (shape, stretch, gain) = _bandwidths(bandwidth, x, is_built_in), shape_of(profile, c, beta)
-    if is_built_in and preconditioner is not None:
-        preconditioner = preconditioner.detach()
-    metric = metric_for(preconditioner, x, run.backend)
+    metric = metric_for(preconditioner, x, run.backend, is_constant=is_built_in)
     return Problem(rows, columns, bandwidths, shape, gain, stretch * (metric.stretch if metric else 1), metric)
 
 

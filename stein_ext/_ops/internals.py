@@ -4,7 +4,7 @@ With them, an op's derivatives work under torch.func and torch.compile, and a pl
 lacks one, `PRIVATE` is None, and `library.py` gives the values and ordinary autograd through the public API.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import reduce
 from operator import or_
 from typing import Any, NamedTuple
@@ -19,7 +19,8 @@ class Private(NamedTuple):
     in_forward_mode: Callable[[], bool]
     below_autograd: Callable[[], Any]
     is_plain: Callable[[Any], bool]  # of a call's dispatch keys
-    is_unobserved: Callable[[list[Any]], bool]  # whether no transform, mode or autograd would act on an op of these
+    # Whether no transform, mode or autograd would act on an op of these arguments, but for autograd on any leaves.
+    is_unobserved: Callable[..., bool]
 
 
 def _find() -> Private | None:
@@ -37,13 +38,15 @@ def _find() -> Private | None:
         usual = bits("BackendSelect", "ADInplaceOrView")
         keys_of, included = torch._C._dispatch_keys, torch._C._dispatch_tls_local_include_set
 
-        def is_unobserved(arguments: list[Any]) -> bool:
+        def is_unobserved(arguments: Iterable[Any], leaves: Iterable[Any] = ()) -> bool:
             records = torch.is_grad_enabled()
             for each in arguments:
                 if hasattr(each, "requires_grad") and (  # which is far quicker than isinstance
                     (records and each.requires_grad) or keys_of(each).raw_repr() not in tensors
                 ):
                     return False
+            if leaves and not tensors.issuperset(keys_of(each).raw_repr() for each in leaves):
+                return False
             return included().raw_repr() == usual and forward_ad._current_level < 0
 
         private = Private(

@@ -7,10 +7,19 @@ from torch import Tensor
 from stein_ext._backends.planning import plan
 from stein_ext._backends.problem import Problem
 from stein_ext._ops.checks import checked_product, make_problem, without_overflow
+from stein_ext._ops.compact import compactly
 from stein_ext._ops.gradients import gram_gradients, matvec_gradients
 from stein_ext._ops.library import OPTIONS, SAMPLES, KernelArguments, Op, define
 from stein_ext._util.memory import check_fits
 from stein_ext._util.run import Run
+
+
+def _of_few_rows(
+    goal: str, x: Tensor, score: Tensor, y: Any, score_y: Any, kernel: KernelArguments, run: Run, v: Any = None
+) -> Tensor | None:
+    if y is None or score_y is None:
+        return None
+    return compactly(goal, x, score, kernel, run, at=y, at_score=score_y, operand=v)
 
 
 def _define_dense(name: str, layers: tuple[int, ...]) -> Op:
@@ -25,6 +34,8 @@ def _define_dense(name: str, layers: tuple[int, ...]) -> Op:
         kernel: KernelArguments,
         run: Run,
     ) -> Tensor:
+        if not layers and (matrix := _of_few_rows("gram", x, score, y, score_y, kernel, run)) is not None:
+            return matrix
         problem = make_problem(x, score, kernel, run, y, score_y)
 
         def compute(problem: Problem) -> Tensor:
@@ -62,4 +73,6 @@ def stein_matvec(
     run: Run,
 ) -> Tensor:
     """(batch, n, b): U v, for v of (batch, m, b)."""
+    if (product := _of_few_rows("matvec", x, score, y, score_y, kernel, run, v)) is not None:
+        return product
     return checked_product(make_problem(x, score, kernel, run, y, score_y), v, x, "stein_matvec", run)

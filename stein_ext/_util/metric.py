@@ -21,7 +21,8 @@ class Metric(NamedTuple):
     def of(cls, precision: Tensor, whitener: Tensor, device: torch.device) -> "Metric":
         """From P⁻¹ and its root, or their diagonals, on the host."""
         stretch = math.sqrt(len(whitener) / total(whitener.detach().flatten().square()).item())
-        return cls((precision * stretch**2).to(device), (whitener * stretch).to(device), stretch)
+        precision, whitener = (precision * stretch**2).contiguous(), (whitener * stretch).contiguous()
+        return cls(precision.to(device), whitener.to(device), stretch)
 
     def apply(self, matrix: Tensor, rows: Tensor) -> Tensor:
         return rows * matrix if matrix.ndim == 1 else rows @ matrix.T

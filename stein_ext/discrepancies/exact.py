@@ -87,10 +87,10 @@ def _as_they_are(x: Any, score: Any, kernel: Any) -> _ops.KernelArguments | None
     """The kernel's arguments, if the op can take all three with no more Python: a small call has little time."""
     if type(x) is not Tensor or type(score) is not Tensor or not isinstance(kernel, BuiltIn) or kernel._own_methods:
         return None
-    is_plain = x.ndim == 2 and x.numel() and x.dtype in (torch.float32, torch.float64) and x.layout == torch.strided
-    if not (
-        is_plain and (x.shape, x.dtype, x.layout, x.device) == (score.shape, score.dtype, score.layout, score.device)
-    ):
+    shape, dtype = x.shape, x.dtype
+    if len(shape) != 2 or 0 in shape or dtype not in (torch.float32, torch.float64) or x.layout is not torch.strided:
+        return None
+    if (shape, dtype, torch.strided, x.device) != (score.shape, score.dtype, score.layout, score.device):
         return None
     if not isinstance(kernel.bandwidth, float):
         return None
@@ -99,21 +99,15 @@ def _as_they_are(x: Any, score: Any, kernel: Any) -> _ops.KernelArguments | None
 
 def _discrepancy(x: Any, score: Any, kernel: Any, weights: Any, statistic: str, run: Run) -> Tensor:
     if weights is None and (arguments := _as_they_are(x, score, kernel)):
-        return _ops.discrepancy(x[None], score[None], None, arguments, statistic, run).view(())
+        return _ops.discrepancy(x, score, None, arguments, statistic, run)
     x, scores, weights = inputs_of(x, score, weights, run)
     return in_one_wait(Pairs.discrepancy, x, scores, kernel, run, weights, statistic)
 
 
-def in_one_pass(x: Tensor, scores: Tensor, kernel: Kernel, statistic: str, run: Run) -> list[Tensor] | None:
-    """On a CPU, the statistic and its gradients in the points and the scores. None if no routine gives them at once."""
-    if not isinstance(kernel, BuiltIn) or not (
-        arguments := _as_they_are(x, scores, kernel.resolved(x, backend=run.backend))
-    ):
+def _matrix_at_once(goal: str, x: Any, score: Any, kernel: Any, y: Any, score_y: Any, run: Run, v: Any = None) -> Any:
+    if type(y) is not Tensor or type(score_y) is not Tensor or not (arguments := _as_they_are(x, score, kernel)):
         return None
-    gradients = _ops.compactly(
-        "gradient", x[None], scores[None], arguments, run, statistic, value=(value := x.new_empty(1))
-    )
-    return None if gradients is None else [value[0], *gradients[0].unbind()]
+    return _ops.at_once(goal, x, score, arguments, run, at=y, at_score=score_y, operand=v)
 
 
 def inputs_of(x: Any, score: Any, weights: Any, run: Run) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -165,7 +159,9 @@ def stein_gram(
     tensor([[ 1.0000, -0.6065],
             [-0.6065,  2.0000]], dtype=torch.float64)
     """
-    draws = scored(x, score, run := Run.of(backend, progress))
+    if (matrix := _matrix_at_once("gram", x, score, kernel, y, score_y, run := Run.of(backend, progress))) is not None:
+        return matrix
+    draws = scored(x, score, run)
     pairs = Pairs(draws.rows, draws.scores, kernel, run)
     return pairs.gram(_columns(draws, x, y, score_y, run))
 
@@ -206,7 +202,10 @@ def stein_matvec(
     >>> stein_matvec([0.0, 1.0], torch.neg, [0.0, 1.0], RBF(1.0))
     tensor([-0.6065,  2.0000], dtype=torch.float64)
     """
-    draws = scored(x, score, run := Run.of(backend, progress))
+    run = Run.of(backend, progress)
+    if type(v) is Tensor and (product := _matrix_at_once("matvec", x, score, kernel, y, score_y, run, v)) is not None:
+        return product
+    draws = scored(x, score, run)
     pairs = Pairs(draws.rows, draws.scores, kernel, run)
     if v is None:
         raise TypeError("stein_matvec needs v: with Draws, pass it by name")
@@ -241,8 +240,10 @@ def witness(
     """
     run = Run.of(backend, progress, check_finite)
     if at is None and (arguments := _as_they_are(x, score, kernel)):
-        rows, scores = cast(Tensor, x)[None], cast(Tensor, score)[None]
-        return _ops.witness(rows, scores, rows, arguments, run, None)[0]
+        rows, scores = cast("tuple[Tensor, Tensor]", (x, score))
+        if (field := _ops.at_once("witness", rows, scores, arguments, run)) is not None:
+            return field
+        return _ops.witness(rows := rows[None], scores[None], rows, arguments, run, None)[0]
     draws = scored(x, score, run)
     at = None if at is None else other_points(draws, x, at, "at")
     return in_one_wait(Pairs.witness, draws.rows, draws.scores, kernel, run, at, relative_weights(draws))

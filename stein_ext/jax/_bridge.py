@@ -63,21 +63,14 @@ def _moving(tangents: Sequence[Any]) -> list[int]:
     return [index for index, each in enumerate(tangents) if not isinstance(each, SymbolicZero)]
 
 
-def scalar(function: Function, *arrays: Any, short_cut: Function | None = None) -> jax.Array:
-    """Its value and its gradient come from one call. It also has the second derivatives that torch has.
-
-    A `short_cut` maps the wanted indices and the tensors to the value and those gradients, or to None.
-    """
+def scalar(function: Function, *arrays: Any) -> jax.Array:
+    """Its value and its gradient come from one call. It also has the second derivatives that torch has."""
     result = jax.ShapeDtypeStruct((), arrays[0].dtype)
 
     @partial(jax.custom_jvp, nondiff_argnums=(0,))
     def with_gradients(wanted: tuple[int, ...], *given: Any) -> list[jax.Array]:
         results = [result, *(like(given[index]) for index in wanted)]
-
-        def both(*tensors: Tensor) -> list[Tensor]:
-            return (short_cut and short_cut(wanted, *tensors)) or _pulled(function, wanted, tensors, None)
-
-        return called(both, results, *given)
+        return called(lambda *tensors: _pulled(function, wanted, tensors, None), results, *given)
 
     @partial(with_gradients.defjvp, symbolic_zeros=True)
     def second_order(wanted: tuple[int, ...], given: Any, tangents: Any) -> Any:

@@ -10,13 +10,11 @@ from torch import Tensor
 from stein_ext import discrepancies, selection
 from stein_ext._util.inputs import as_count, check_choice
 from stein_ext._util.run import BackendName, Run
-from stein_ext.discrepancies.exact import in_one_pass
 from stein_ext.jax import _bridge
 from stein_ext.jax._rows import Points, as_array
 from stein_ext.kernels import Kernel
 
 Tree = jax.typing.ArrayLike | Mapping[Any, Any] | Sequence[Any]
-_MOST_ROWS_FOR_BOTH = 768  # beyond these, the gradient in the scores alone is quicker by itself
 
 
 def _check_statistic(statistic: str, **samples: Points) -> None:
@@ -29,7 +27,7 @@ def _check_statistic(statistic: str, **samples: Points) -> None:
 def _discrepancy(
     function: Any, points: Points, score: Tree | Callable[[Any], Any], kernel: Any, weights: Any, **options: Any
 ) -> jax.Array:
-    run = Run.of(options["backend"], False, options["check_finite"])
+    Run.of(options["backend"], False, options["check_finite"])
     kernel, arrays = points.checked(kernel), [points.rows, points.scores(score)]
     if weights is not None:
         arrays.append(as_array(weights, "weights").astype(points.dtype))
@@ -39,13 +37,7 @@ def _discrepancy(
     def on_host(x: Tensor, scores: Tensor, weights: Tensor | None = None) -> Any:
         return function(x, scores, kernel, weights=weights, progress=False, **options)
 
-    def short_cut(wanted: tuple[int, ...], x: Tensor, scores: Tensor) -> list[Tensor] | None:
-        if wanted == (1,) and len(x) > _MOST_ROWS_FOR_BOTH:
-            return None
-        found = in_one_pass(x, scores, kernel, options.get("statistic", "root"), run)
-        return found and [found[0], *(found[1 + index] for index in wanted)]
-
-    return _bridge.scalar(on_host, *arrays, short_cut=short_cut if weights is None and run.check_finite else None)
+    return _bridge.scalar(on_host, *arrays)
 
 
 def ksd(

@@ -50,7 +50,9 @@ def as_bandwidth(bandwidth: Any) -> Bandwidth:
 def bandwidths_for(bandwidth: Bandwidth, preconditioner: Tensor | None, x: Tensor, run: Run) -> Tensor | float:
     """A number, or one for each problem of `x`, which is (..., n, d), in a flat tensor."""
     if isinstance(bandwidth, str):
-        metric = None if preconditioner is None else preconditioner.detach()
+        metric = (
+            preconditioner.detach() if preconditioner is not None and preconditioner.requires_grad else preconditioner
+        )
         return _ops.median_bandwidth(as_batch(x.detach()), metric, MEDIAN_POINTS, run.backend, run.check_finite)
     if isinstance(bandwidth, float):
         return bandwidth

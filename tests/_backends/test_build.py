@@ -49,7 +49,7 @@ def test_a_failed_build_gives_the_compilers_reason(tmp_path):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in "setup.py", "pyproject.toml", "README.md":
         shutil.copy(ROOT / name, source)
-    for unit in "bindings.cpp", "cpu/target.cpp":
+    for unit in "bindings.cpp", "cpu/compact.cpp", "cpu/target.cpp":
         (source / "csrc" / unit).write_text("#include <absent_header>\n")
     clean = {name: value for name, value in os.environ.items() if not name.startswith("STEIN_EXT")}
     install = [sys.executable, "-m", "pip", "install", "--no-build-isolation", "--no-index", "--no-deps", "--target"]

@@ -150,7 +150,7 @@ def test_progress_runs_to_the_end(target, capsys, function):
 def test_progress_appears_by_itself_on_a_terminal_alone(capsys, monkeypatch, terminal, progress, shown):
     monkeypatch.setattr(_progress, "_QUIET_SECONDS", 0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
-    se.ksd(*oracle.sample(2000, 2), progress=progress)  # a small call is over before it could report
+    se.ksd(*oracle.sample(5000, 2), progress=progress)  # a small call is over before it could report
     assert ("KSD" in capsys.readouterr().err) == shown
 
 

@@ -35,32 +35,79 @@ def served(monkeypatch, target):
 
 
 def results(target, kernel, x, s, statistic):
+    """The value from each of its three passes, and then the gradients and the witness."""
     leaves = x.clone().requires_grad_(), s.clone().requires_grad_()
-    options = {} if statistic == "root" else {"statistic": statistic}
-    value = target(se.ksd if statistic == "root" else se.ksd_squared, *leaves, kernel, **options)
-    return value.detach(), *torch.autograd.grad(-3 * value, leaves), target(se.witness, x, s, kernel)
+    function = se.ksd if statistic == "root" else partial(se.ksd_squared, statistic=statistic)
+    alone, in_both = target(function, x, s, kernel), target(function, *leaves, kernel)
+    gradients = torch.autograd.grad(-3 * in_both, leaves)
+    in_scores = target(function, x, leaves[1], kernel)
+    values = torch.stack([alone, in_both, in_scores]).detach()
+    return values, *gradients, *torch.autograd.grad(in_scores, leaves[1]), target(se.witness, x, s, kernel)
+
+
+def every_goal(target, statistic="u"):
+    """Those of `results`. A GPU takes the gradients in the backward pass."""
+    if not is_cuda(target):
+        return ["value", "gradient", "scores", "witness"]
+    return ["value", "value", "gradient", "value", "gradient" if statistic == "root" else "witness", "witness"]
 
 
 def assert_right(target, kernel, x, s, statistic):
     """Against the twin in float64, which the oracle holds elsewhere."""
     twin = type(target)("torch", "cpu", "torch")
-    (value, *fields), (_, *expected) = (
+    (values, *fields), (_, *expected) = (
         results(*each, statistic) for each in [(target, kernel, x, s), (twin, kernel, x.double(), s.double())]
     )
     u, n = se.stein_gram(x.double(), s.double(), kernel, backend="torch"), len(x)
     weights = (1 - torch.eye(n).double()) / (n * (n - 1)) if statistic == "u" else 1 / n**2
-    oracle.assert_sum(value.double() ** (2 if statistic == "root" else 1), u, weights, x.dtype)
+    for value in values:
+        oracle.assert_sum(value.double() ** (2 if statistic == "root" else 1), u, weights, x.dtype)
     for got, wanted in zip(fields, expected, strict=True):
         oracle.assert_dense(got, wanted)
 
 
 @every_kernel
 @pytest.mark.parametrize(
-    ("n", "d", "statistic"), [(16, 1, "v"), (67, 3, "u"), (50, 16, "root"), (131, 47, "v"), (19, 1100, "u")]
+    ("n", "d", "statistic"),
+    [(16, 1, "v"), (67, 3, "u"), (50, 16, "root"), (131, 47, "v"), (19, 1100, "u"), (53, 261, "root")],
 )
 def test_one_block(target, served, dtype, name, n, d, statistic):
     assert_right(target, oracle.KERNELS[name](2.5 * d**0.5), *oracle.sample(n, d, dtype), statistic)
-    assert served == ["value", "gradient", "witness"]
+    assert served == every_goal(target, statistic)
+
+
+@pytest.mark.parametrize("name", ["rbf", "imq", "matern"])
+@pytest.mark.parametrize("axes", [1, 2])
+@pytest.mark.parametrize(("n", "d", "statistic"), [(61, 3, "u"), (110, 21, "root"), (27, 259, "v")])
+def test_a_preconditioner_that_undoes_bad_scales(target, served, dtype, name, axes, n, d, statistic):
+    if is_cuda(target):
+        pytest.skip("a GPU leaves a preconditioner to the tiles")
+    (x, s), scales = oracle.sample(n, d), torch.logspace(-3, 2, d).double()
+    root = scales[:, None] * torch.linalg.cholesky(
+        0.999 * (axes - 1) + (1 - 0.999 * (axes - 1)) * torch.eye(d).double()
+    )
+    x, s = (x @ root.T + 5 * scales).to(dtype), (s @ root.inverse()).to(dtype)
+    kernel = oracle.KERNELS[name](2.5 * d**0.5, preconditioner=root @ root.T if axes == 2 else scales**2)
+    assert_right(target, kernel, x, s, statistic)
+    assert_witness(target, kernel, x, s, x.flip(0)[:21])
+    assert served == [*every_goal(target), "witness"]
+
+
+def test_a_preconditioner_that_numpy_changes_is_factorised_again(target):
+    (x, s), diagonal = oracle.sample(20, 3), torch.ones(3).double()
+    kernel = se.IMQ(3.0, preconditioner=diagonal)
+    target(se.ksd, x, s, kernel)
+    kernel.preconditioner.numpy()[0] = 4
+    assert target(se.ksd, x, s, kernel) == target(se.ksd, x, s, se.IMQ(3.0, preconditioner=[4.0, 1.0, 1.0]))
+
+
+@pytest.mark.parametrize("name", ["rbf", "imq"])
+@pytest.mark.parametrize("d", [1, 2, 7])
+def test_heavy_tails_leave_the_bulk_to_the_products(target, served, name, d):
+    x, s = oracle.sample(300, d)
+    x[::37], x[1] = 25 * x[::37], 25 * x[0] + 1e-3
+    assert_right(target, oracle.KERNELS[name](1.5 * d**0.5), x.float(), s.float(), "u")
+    assert served == every_goal(target)
 
 
 @pytest.mark.large
@@ -68,8 +115,9 @@ def test_one_block(target, served, dtype, name, n, d, statistic):
 def test_many_blocks_and_the_same_bits_at_any_thread_count(target, served, threads, name):
     (x, s), kernel = oracle.sample(801, 9, torch.float32), oracle.KERNELS[name](4.0)
     assert_right(target, kernel, x, s, "u")
-    assert served == ["value"] * is_cuda(target) + ["gradient", "witness"]
-    for sample in oracle.sample(2400, 6, torch.float32), oracle.sample(30, 3000, torch.float32):
+    assert served == every_goal(target)
+    for n, d in [(2400, 6), (30, 3000), *[(3100, 2), (200, 257)] * (not is_cuda(target))]:
+        sample = oracle.sample(n, d, torch.float32)
         both = []
         for count in 1, 5:
             threads(count)
@@ -95,7 +143,7 @@ def test_hard_data(target, dtype, name, case):
 
 @every_kernel
 @pytest.mark.parametrize("case", ["wild rows", "far modes", "tight modes", "narrow", "repeats"])
-@pytest.mark.parametrize(("n", "d"), [(40, 3), (110, 71)])
+@pytest.mark.parametrize(("n", "d"), [(40, 3), (110, 71), (30, 270)])
 def test_spread_samples_are_served_pair_by_pair(target, served, dtype, name, case, n, d):
     (x, s), side, h = oracle.sample(n, d), torch.randn(n, 1).sign(), (2 * d) ** 0.5
     x, h = {
@@ -108,11 +156,11 @@ def test_spread_samples_are_served_pair_by_pair(target, served, dtype, name, cas
     x, s, kernel = x.to(dtype), s.to(dtype), oracle.KERNELS[name](h)
     assert_right(target, kernel, x, s, "u")
     assert_witness(target, kernel, x, s, x.flip(0)[:21])
-    assert served == ["value", "gradient", "witness", "witness"]
+    assert served == [*every_goal(target), "witness"]
 
 
 @pytest.mark.parametrize("statistic", ["u", "v"])
-@pytest.mark.parametrize(("n", "d", "wild"), [(40, 3, 1), (70, 20, 30), (400, 6, 30)])
+@pytest.mark.parametrize(("n", "d", "wild"), [(40, 3, 1), (70, 20, 30), (400, 6, 30), (22, 260, 30)])
 @pytest.mark.parametrize("name", ["rbf", "imq"])
 def test_weights(target, served, dtype, name, n, d, wild, statistic):
     if is_cuda(target):
@@ -126,7 +174,54 @@ def test_weights(target, served, dtype, name, n, d, wild, statistic):
     terms = [term.detach() * w[:, None] for term in oracle.witness_terms(kernel, x, s, x[:350])]
     arguments = x[None], s[None], x[None, :350], *kernel_arguments(kernel, x, "native"), "native", False, w[None]
     oracle.assert_dense(torch.ops.stein_ext.witness(*arguments)[0], sum(terms).mean(1), sum(map(abs, terms)).mean(1))
-    assert served == ["value", "value", "gradient", "witness"]
+    assert served == ["value", "gradient", "witness"]
+
+
+@every_kernel
+@pytest.mark.parametrize("form", ["plain", "diagonal"])
+@pytest.mark.parametrize(("few", "many", "d", "columns"), [(1, 1, 1, 1), (3, 333, 7, 5), (8, 1030, 70, 1)])
+def test_a_few_rows_against_many(target, served, threads, dtype, name, form, few, many, d, columns):
+    if is_cuda(target):
+        pytest.skip("a GPU leaves matrices to the tiles")
+    (x, s), kernel = oracle.sample(many, d, dtype), make_kernel(name, form, d)
+    x = x + 1e3
+    some = x[:few] + 0.01 * torch.arange(few)[:, None], s[:few].flip(1)
+    for rows, (y, t) in (some, (x, s)), ((x, s), some):
+        u, v = oracle.gram(kernel, *rows, y, t), torch.randn(len(y), columns, dtype=dtype).squeeze(1)
+        oracle.assert_dense(target(se.stein_gram, *rows, kernel, y=y, score_y=t), u)
+        products = []
+        for count in 1, 3:
+            threads(count)
+            products.append(target(se.stein_matvec, *rows, v, kernel, y=y, score_y=t))
+        assert torch.equal(*products)
+        oracle.assert_dense(products[0], u @ v.double(), u.abs() @ v.double().abs())
+    assert served == ["gram", "matvec", "matvec"] * 2
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize("name", ["x", "score", "y", "score_y", "v"])
+@pytest.mark.parametrize("sizes", [(2, 50), (50, 2)])
+def test_a_few_rows_name_what_is_not_finite(name, bad, sizes):
+    arrays = dict(zip(["x", "score", "y", "score_y"], [a for n in sizes for a in oracle.sample(n, 3)], strict=True))
+    arrays["v"] = torch.ones(sizes[1], 1).double()
+    arrays[name][1, 0] = bad
+    with pytest.raises(ValueError, match=f"^{name} must be finite.* row 1"):
+        se.stein_matvec(kernel=se.RBF(1.0), **arrays)
+
+
+def test_gradients_that_came_with_the_value_serve_every_backward_pass():
+    x, s = (each.requires_grad_() for each in oracle.sample(30, 3, torch.float32))
+    value, expected = (se.ksd_squared(x, 100 * s, se.IMQ(3.0), backend=backend) for backend in ("native", "torch"))
+    pull = partial(torch.autograd.grad, inputs=s, retain_graph=True)
+    pull(value)[0].zero_()
+    for options in {}, {"create_graph": True}, {"grad_outputs": torch.tensor([2.0, -7.0]), "is_grads_batched": True}:
+        oracle.assert_dense(pull(value, **options)[0].detach(), pull(expected, **options)[0].detach().double())
+    with pytest.raises(ValueError, match="upstream gradient must be finite"):
+        pull(value, grad_outputs=torch.tensor(torch.nan))
+    with torch.no_grad():
+        x += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        pull(value)
 
 
 def test_bad_input_and_overflows_get_the_usual_errors(target, served):
