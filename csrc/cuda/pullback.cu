@@ -15,13 +15,14 @@ Index pullback(const Problem& problem, const Job& job, const Context& context) {
   plan.tiles = ceil_div(job.sources.end - job.sources.begin, kWarpSources);
   plan.groups = ceil_div(owners, kGroup);
   plan.copy_size = rows * owners;
-  const Index blocks =
-      problem.batch * (by_products ? product_blocks(problem, job) : ceil_div(owners, kWarp));
+  const Index blocks = problem.batch * (by_products ? product_blocks(problem, job, context)
+                                                    : ceil_div(owners, kWarp));
   const Index wanted =
       greater(lesser(ceil_div(kBlocks, blocks), plan.tiles / kShortestSplit), kFewBlocks / blocks);
   const Index affordable = kMostValues / (problem.batch * plan.copy_size);
-  plan.split_tiles = ceil_div(plan.tiles, greater<Index>(1, lesser(wanted, affordable)));
-  plan.splits = ceil_div(plan.tiles, plan.split_tiles);
+  const Index copies = by_products ? 2 : 1;
+  plan.split_tiles = ceil_div(plan.tiles, greater(copies, lesser(wanted, affordable)));
+  plan.splits = round_up(ceil_div(plan.tiles, plan.split_tiles), copies);
 
   const Partials partials{plan.splits, rows, owners, 0, rows};
   const Index sums_bytes = round_up(problem.batch * partials.per_item() * sizeof(double), 256);

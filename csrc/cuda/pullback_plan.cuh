@@ -8,7 +8,8 @@
 namespace stein::STEIN_TARGET {
 
 // Blocks that share an owner take different splits of the sources, and add to different copies of
-// its sums. A split is whole tiles of kWarpSources.
+// its sums. A split is whole tiles of kWarpSources. The products want an even number of splits,
+// since their teams may take the tiles of two by turns.
 struct PullPlan {
   Index tiles, groups;  // of the job's sources and owners
   Index splits, split_tiles;
@@ -31,6 +32,6 @@ Index pull_by_products(const Problem&, const Job&, const PullPlan&, Address memo
 void pull_by_differences(const Problem&, const Job&, const PullPlan&, const Context&);
 
 // How many blocks the products need for one split of one item.
-Index product_blocks(const Problem&, const Job&);
+Index product_blocks(const Problem&, const Job&, const Context&);
 
 }  // namespace stein::STEIN_TARGET

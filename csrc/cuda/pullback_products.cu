@@ -1,31 +1,64 @@
 // The witness and the gradients on the tensor cores. common/pullback_forms.h has the formulas.
 //
-// If a group's sums fit a warp's registers, one kernel finds each tile's coefficients and applies
-// them. For a wider d, one kernel stashes the coefficients, and the next applies them with the
-// columns shared out among its blocks.
-#include "cuda/pullback_tile.cuh"
+// The points' features come through the tile kernel's pipeline. If a group's sums fit a warp's
+// registers, one kernel finds each tile's coefficients and applies them. For a wider d, one kernel
+// stashes the coefficients, and the next applies them with the columns shared out among its blocks.
+#include "cuda/pullback_sums.cuh"
 
 namespace stein::STEIN_TARGET {
 namespace {
 
-// Tiles of columns, and warps to a block: as many of each as the registers allow.
+// Tiles of columns, and groups of owners to a warp: as many of each as the registers allow.
 template <class Form>
 constexpr int kWidth = Form::kVectors < 3 ? 8 : 4;
+template <class Form, bool kFused>
+constexpr int kPullRows = Form::kCoefficients <= (kFused ? 1 : 4) ? 2 : 1;
 template <class Form>
 constexpr bool kCanFuse = Form::kVectors < 3;
+
+template <class Form, bool kFused>
+struct PullWork {
+  static constexpr int kRows = kPullRows<Form, kFused>;
+  static constexpr bool kHasTail = kFused;  // the sources' features for the second product
+  STEIN_INLINE static constexpr bool uses(int product) { return Form::uses(product); }
+};
+
+template <class Form, bool kFused>
+using PullGeometry = Geometry<float, typename Form::Layout, PullWork<Form, kFused>>;
+template <class Form, bool kFused>
+using PullProducts = TileProducts<float, typename Form::Layout, PullWork<Form, kFused>>;
 template <class Form>
-constexpr int kFusedWarps = Form::kVectors == 1 && !Form::Layout::kPreconditioned ? 12 : 8;
-template <class Form>
-using FusedSums = ColumnSums<Form, kWidth<Form>, Form::kVectors == 2 ? Form::kCoefficients / 2 : 0,
-                             kFusedWarps<Form> * kWarp>;
-constexpr int kWideWarps = 4, kTransposingWarps = 8;
+using FusedSums = ColumnSums<Form, kPullRows<Form, true>, kWidth<Form>,
+                             Form::kVectors == 2 ? Form::kCoefficients / 2 : 0>;
+
+template <class Form, bool kFused>
+struct PipelineArguments {
+  ProductArguments<Form> common;
+  PullGeometry<Form, kFused> geometry;
+};
+
+constexpr int kApplyingWarps = 8, kApplyingStages = 3, kTransposingWarps = 8;
 
 template <class Form>
 constexpr int kStashParts = sizeof(TileOperands<Form>) / sizeof(Fragment);
+template <class Form>
+constexpr int kApplyingStageBytes = kWidth<Form> * kColumnSlots<Form> * kSlotBytes;
 
 template <class Form>
-bool is_fused(Index d) {
-  return kCanFuse<Form> && d <= kWidth<Form> * kColumns;
+PullGeometry<Form, true> fused_geometry(const Problem& problem, const Job& job,
+                                        const Context& context) {
+  const int sums = FusedSums<Form>::shared_bytes(ceil_div(problem.d, kColumns));
+  return {problem, job, shared_memory_limit(context) - sums};
+}
+
+template <class Form>
+bool is_fused(const Problem& problem, const Job& job, const Context& context) {
+  if constexpr (kCanFuse<Form>) {
+    return problem.d <= kWidth<Form> * kColumns &&
+           fused_geometry<Form>(problem, job, context).fits();
+  } else {
+    return false;
+  }
 }
 
 // A block per tile of sources: their gathered features as B operands, whose k runs over them.
@@ -80,86 +113,149 @@ void transpose_kernel(STEIN_CONSTANT ProductArguments<Form> a) {
   if (thread_index() == 0) a.header(item, tile) = header;
 }
 
-// The grid is [item][part][block of groups]: neighbours read the same sources, from L2.
-struct WarpPlace {
-  Index item, part, group;
+// A block's tiles: the first, of kWarpSources, and how many each team takes.
+struct BlockTiles {
+  Index first;
+  int count;
 
-  STEIN_KERNEL_INLINE WarpPlace(Index block, Index parts, Index groups, int warps) {
-    const unsigned blocks = unsigned(ceil_div(groups, warps)), column = unsigned(block) / blocks;
-    item = column / unsigned(parts);
-    part = column % unsigned(parts);
-    group = unsigned(block) % blocks * warps + uniform(thread_index() / kWarp);
-  }
+  template <class G>
+  STEIN_KERNEL_INLINE BlockTiles(const G& g, const Place& place)
+      : first(place.split * (g.split_sources / kWarpSources)),
+        count(int(lesser(g.split_sources / kBlockSources, g.tiles() - first / kTeams))) {}
 };
 
+// Each team adds to a copy of the sums of its own.
 template <class Form>
-STEIN_KERNEL(kFusedWarps<Form>* kWarp)
-void fused_kernel(STEIN_CONSTANT ProductArguments<Form> a) {
-  const WarpPlace place(block_index(), a.plan.splits, a.plan.groups, kFusedWarps<Form>);
-  if (place.group >= a.plan.groups) return;
-  const CoefficientTiles<Form> tiles(a, place.item, place.group);
-  FusedSums<Form>(a, place.item, place.group, place.part, 0)
-      .run([&](int tile, TileOperands<Form>& operands) { return tiles.find(tile, operands); });
-}
-
-template <class Form>
-STEIN_KERNEL_INLINE Fragment* stashed(const ProductArguments<Form>& a, const WarpPlace& place,
-                                      Index tile) {
-  const Index index = (place.item * a.plan.groups + place.group) * a.plan.tiles + tile;
-  return as<Fragment>(a.stash) + index * kStashParts<Form> * kWarp + thread_index() % kWarp;
-}
-
-// A block per tile of sources.
-template <class Form>
-STEIN_KERNEL(kWideWarps* kWarp)
-void stash_kernel(STEIN_CONSTANT ProductArguments<Form> a) {
-  const WarpPlace place(block_index(), a.plan.tiles, a.plan.groups, kWideWarps);
-  TileOperands<Form> operands;
-  if (place.group >= a.plan.groups) return;
-  if (!CoefficientTiles<Form>(a, place.item, place.group).find(place.part, operands)) return;
-  Fragment* out = stashed(a, place, place.part);
-  STEIN_UNROLL
-  for (int part = 0; part < kStashParts<Form>; ++part) {
-    out[part * kWarp] = reinterpret_cast<const Fragment*>(&operands)[part];
-  }
-}
-
-// Neighbouring blocks take different columns of the same coefficients.
-template <class Form>
-STEIN_KERNEL(kWideWarps* kWarp)
-void apply_kernel(STEIN_CONSTANT ProductArguments<Form> a) {
-  const Index pieces = ceil_div(a.column_tiles, kWidth<Form>);
-  const WarpPlace place(block_index() / pieces, a.plan.splits, a.plan.groups, kWideWarps);
-  if (place.group >= a.plan.groups) return;
-  ColumnSums<Form, kWidth<Form>> sums(a, place.item, place.group, place.part,
-                                      block_index() % pieces * kWidth<Form>);
-  const char* untrusted = a.plan.flags(place.item, place.group);
-  sums.run([&](int tile, TileOperands<Form>& operands) {
-    if (untrusted[tile]) return false;
-    const Fragment* parts = stashed(a, place, tile);
+STEIN_KERNEL(kBlockThreads)
+void fused_kernel(STEIN_CONSTANT PipelineArguments<Form, true> arguments) {
+  constexpr int kRows = kPullRows<Form, true>;
+  const auto& a = arguments.common;
+  const auto& g = arguments.geometry;
+  const Place place = g.place();
+  const BlockTiles tiles(g, place);
+  PullProducts<Form, true> stream(g, place, g.job.sources.begin + tiles.first * kWarpSources,
+                                  tiles.count);
+  FusedSums<Form> sums(a, place.item, (place.first_owner - g.job.owners.begin) / kGroup,
+                       place.split * kTeams + place.team, 0, g.shared_bytes);
+  sums.run(tiles.count, [&](int index) {
+    Tile<float, kRows> products[Form::Layout::kProducts] = {};
+    const Stage stage = stream.next(products);
+    const Index tile = tiles.first + index * kTeams + place.team;
+    TileOperands<Form> operands[kRows];
+    bool counts = false;
     STEIN_UNROLL
-    for (int part = 0; part < kStashParts<Form>; ++part) {
-      reinterpret_cast<Fragment*>(&operands)[part] = load_fragment<Fragment>(parts + part * kWarp);
+    for (int row = 0; row < kRows; ++row) {
+      const bool is_found =
+          CoefficientTile<Form>(a, place, row, tile, stage).find(products, row, operands[row]);
+      if (!is_found) operands[row] = {};
+      counts |= is_found;
     }
-    return true;
+    const char* slots = nullptr;
+    sums.add(counts, operands, [&](int unit) {
+      return slots = unit % 2 && g.tail_step > kTailUnit ? slots + kTailUnit * kSlotBytes
+                                                         : stream.tail();
+    });
   });
 }
 
 template <class Form>
-Index blocks_of(Index groups, Index d) {
-  return is_fused<Form>(d) ? ceil_div(groups, kFusedWarps<Form>)
-                           : ceil_div(groups, kWideWarps) * ceil_div(d, kWidth<Form> * kColumns);
+STEIN_KERNEL_INLINE Fragment* stashed(const ProductArguments<Form>& a, Index item, Index group,
+                                      Index tile) {
+  const Index index = (item * a.plan.groups + group) * a.plan.tiles + tile;
+  return as<Fragment>(a.stash) + index * kStashParts<Form> * kWarp + thread_index() % kWarp;
+}
+
+template <class Form>
+STEIN_KERNEL(kBlockThreads)
+void stash_kernel(STEIN_CONSTANT PipelineArguments<Form, false> arguments) {
+  constexpr int kRows = kPullRows<Form, false>;
+  const auto& a = arguments.common;
+  const auto& g = arguments.geometry;
+  const Place place = g.place();
+  const BlockTiles tiles(g, place);
+  PullProducts<Form, false> stream(g, place, g.job.sources.begin + tiles.first * kWarpSources,
+                                   tiles.count);
+  STEIN_KEEP_ROLLED
+  for (int index = 0; index < tiles.count; ++index) {
+    Tile<float, kRows> products[Form::Layout::kProducts] = {};
+    const Stage stage = stream.next(products);
+    const Index tile = tiles.first + index * kTeams + place.team;
+    STEIN_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      TileOperands<Form> operands;
+      if (!CoefficientTile<Form>(a, place, row, tile, stage).find(products, row, operands))
+        continue;
+      Fragment* out =
+          stashed(a, place.item, (place.first_owner - g.job.owners.begin) / kGroup + row, tile);
+      STEIN_UNROLL
+      for (int part = 0; part < kStashParts<Form>; ++part) {
+        out[part * kWarp] = reinterpret_cast<const Fragment*>(&operands)[part];
+      }
+    }
+  }
+}
+
+// The grid is [item][split][block of groups][piece of the columns]: neighbours read the same
+// coefficients, from L2. A block's warps share the sources' features.
+template <class Form>
+STEIN_KERNEL(kApplyingWarps* kWarp)
+void apply_kernel(STEIN_CONSTANT ProductArguments<Form> a) {
+  const unsigned pieces = unsigned(ceil_div(a.column_tiles, kWidth<Form>));
+  const unsigned blocks = unsigned(ceil_div(a.plan.groups, kApplyingWarps));
+  const unsigned block = unsigned(block_index()) / pieces, copy = block / blocks;
+  const int warp = uniform(thread_index() / kWarp), lane = thread_index() % kWarp;
+  const Index item = copy / unsigned(a.plan.splits), split = copy % unsigned(a.plan.splits);
+  const Index group = block % blocks * kApplyingWarps + warp;
+  const Index first_column_tile = unsigned(block_index()) % pieces * kWidth<Form>;
+  const Range tiles = a.plan.tiles_of(split);
+  ColumnSums<Form, 1, kWidth<Form>> sums(a, item, group, split, first_column_tile);
+
+  Index ahead = tiles.begin;
+  const auto start_copy = [&](int stage) {
+    if (ahead >= tiles.end) return;
+    const Fragment* from = a.columns(item, ahead++, first_column_tile) + thread_index();
+    char* to =
+        shared_memory() + stage * kApplyingStageBytes<Form> + warp * kSlotBytes + lane * kLaneBytes;
+    STEIN_UNROLL
+    for (int slot = 0; slot < kWidth<Form> * kColumnSlots<Form>; slot += kApplyingWarps) {
+      copy_async(to + slot * kSlotBytes, from + slot * kWarp, slot + warp < sums.slots());
+    }
+  };
+  Ring ring;
+  Ring::open(kApplyingStages, start_copy);
+  sums.run(int(tiles.end - tiles.begin), [&](int index) {
+    const Index tile = tiles.begin + index;
+    const bool counts = group < a.plan.groups && !a.plan.flags(item, group)[tile];
+    TileOperands<Form> operands[1];
+    STEIN_UNROLL
+    for (int part = 0; part < kStashParts<Form>; ++part) {
+      reinterpret_cast<Fragment*>(operands)[part] =
+          counts ? load_fragment<Fragment>(stashed(a, item, group, tile) + part * kWarp)
+                 : Fragment{};
+    }
+    const char* slots =
+        shared_memory() + kApplyingStageBytes<Form> *
+                              ring.turn(kApplyingStages, 0, kApplyingWarps * kWarp, start_copy);
+    sums.add(counts, operands, [&](int unit) { return slots + unit * kTailUnit * kSlotBytes; });
+  });
+}
+
+template <class Form>
+Index applying_blocks(Index groups, Index d) {
+  return ceil_div(groups, kApplyingWarps) * ceil_div(d, kWidth<Form> * kColumns);
 }
 
 template <class Form>
 Index run_form(const Problem& problem, const Job& job, const PullPlan& plan, Address memory,
                const Context& context) {
+  const bool fuses = is_fused<Form>(problem, job, context);
   const Index tiles = problem.batch * plan.tiles, d = problem.d;
   const Index column_tiles = ceil_div(d, kColumns);
   const Index transposed = round_up(tiles * sizeof(SourceTile), kSlotBytes);
-  const Index stash = transposed + tiles * column_tiles * kGathered<Form> * 2 * kSlotBytes;
+  const Index stash = transposed + problem.batch * round_up(plan.tiles, kTeams) * column_tiles *
+                                       kColumnSlots<Form> * kSlotBytes;
   if (!memory) {
-    return stash + (is_fused<Form>(d) ? 0 : tiles * plan.groups * kStashParts<Form> * kSlotBytes);
+    return stash + (fuses ? 0 : tiles * plan.groups * kStashParts<Form> * kSlotBytes);
   }
   const ProductArguments<Form> arguments{problem,
                                          job,
@@ -167,31 +263,44 @@ Index run_form(const Problem& problem, const Job& job, const PullPlan& plan, Add
                                          {problem, Side::owners},
                                          {problem, Side::sources},
                                          trust_for<float>(problem, Operands<float>::kRoughness),
-                                         Operands<float>::slots(d),
                                          column_tiles,
                                          memory,
                                          memory + transposed,
                                          memory + stash};
   launch(transpose_kernel<Form>, tiles, kTransposingWarps * kWarp,
          2 * kTransposingWarps * kWarp * sizeof(float), context, arguments);
-  const Index blocks = problem.batch * plan.splits * blocks_of<Form>(plan.groups, d);
-  if (!is_fused<Form>(d)) {
-    launch(stash_kernel<Form>, tiles * ceil_div(plan.groups, kWideWarps), kWideWarps * kWarp, 0,
-           context, arguments);
-    launch(apply_kernel<Form>, blocks, kWideWarps * kWarp, 0, context, arguments);
+  if (!fuses) {
+    constexpr Index kBlocks = 1024,
+                    kTilesPerLoad = 16;  // filling the card beats reusing the owners
+    PullGeometry<Form, false> g(problem, job, shared_memory_limit(context));
+    g.split_by(
+        lesser(kTilesPerLoad, ceil_div(problem.batch * g.owner_blocks * g.tiles(), kBlocks)));
+    launch(stash_kernel<Form>, g.blocks(), kBlockThreads, g.shared_bytes, context,
+           PipelineArguments<Form, false>{arguments, g});
+    launch(apply_kernel<Form>, problem.batch * plan.splits * applying_blocks<Form>(plan.groups, d),
+           kApplyingWarps * kWarp, kApplyingStages * kApplyingStageBytes<Form>, context, arguments);
   } else if constexpr (kCanFuse<Form>) {
-    launch(fused_kernel<Form>, blocks, kFusedWarps<Form> * kWarp, FusedSums<Form>::kSharedBytes,
-           context, arguments);
+    auto g = fused_geometry<Form>(problem, job, context);
+    g.split_by(plan.split_tiles);
+    g.tail = arguments.transposed;
+    g.tail_slots = int(column_tiles) * kColumnSlots<Form>;
+    launch(fused_kernel<Form>, g.blocks(), kBlockThreads,
+           g.shared_bytes + FusedSums<Form>::shared_bytes(column_tiles), context,
+           PipelineArguments<Form, true>{arguments, g});
   }
   return 0;
 }
 
 }  // namespace
 
-Index product_blocks(const Problem& problem, const Job& job) {
+Index product_blocks(const Problem& problem, const Job& job, const Context& context) {
   const Index groups = ceil_div(job.owners.end - job.owners.begin, kGroup);
-  return with_form(problem, job,
-                   [&](auto form) { return blocks_of<decltype(form)>(groups, problem.d); });
+  return with_form(problem, job, [&](auto form) {
+    using Form = decltype(form);
+    return is_fused<Form>(problem, job, context)
+               ? ceil_div(groups, kTeams * kTeamWarps * kPullRows<Form, true>)
+               : applying_blocks<Form>(groups, problem.d);
+  });
 }
 
 Index pull_by_products(const Problem& problem, const Job& job, const PullPlan& plan, Address memory,

@@ -3,13 +3,9 @@
 // then hands its tile of u to a consumer, so the matrix never reaches memory.
 #pragma once
 
-#include "cuda/pipeline.cuh"
+#include "cuda/tile_products.cuh"
 
 namespace stein::STEIN_TARGET {
-
-// A lane's share of its warp's tile.
-template <class T, int kRows>
-using Tile = T[kRows][kColumnTiles][4];
 
 // Calls visit(row tile, column tile, entry) for each of a lane's values.
 template <int kRows, class Visitor>
@@ -24,14 +20,12 @@ STEIN_KERNEL_INLINE void for_each_entry(Visitor visit) {
 template <class T, class Layout>
 class TileEngine {
   using G = Geometry<T, Layout>;
-  using Ops = Operands<T>;
-  using Fragment = typename Ops::Fragment;
   static constexpr int kRows = G::kRows;
 
  public:
   STEIN_KERNEL_INLINE TileEngine(const G& geometry, const Place& place, Index first_source,
                                  int tiles)
-      : g_(geometry), place_(place), pipeline_(geometry, place, first_source, tiles) {
+      : g_(geometry), place_(place), products_(geometry, place, first_source, tiles) {
     const Job& job = g_.job;
     whole_end_ = sources_for(job, place.first_owner, 1, 1).end;
     if (place.first_owner + kRows * kGroup > job.owners.end) whole_end_ = 0;
@@ -40,21 +34,7 @@ class TileEngine {
   // The warp's next tile, at unit bandwidth, with zeros for the pairs outside the job.
   STEIN_KERNEL_INLINE void next(Index first_source, Tile<T, kRows>& u) {
     Tile<T, kRows> products[Layout::kProducts] = {};
-    Stage stage{};
-    STEIN_UNROLL
-    for (int f = 0; f < Layout::kProducts; ++f) {
-      int slot = 0;
-      STEIN_KEEP_ROLLED
-      do {
-        const int length = lesser(g_.chunk, g_.slots.count - slot);
-        if (f == 0 || g_.span == g_.slots.count) {
-          stage = pipeline_.advance(f * g_.slots.count + slot);
-        }
-        multiply(stage, lesser(length, g_.slots.split - slot), length, products[f]);
-        stage.skip(length);
-        slot += length;
-      } while (slot < g_.slots.count);
-    }
+    const Stage stage = products_.next(products);
 
     unsigned untrusted = 0;
     if (is_suspect(stage)) {
@@ -72,41 +52,6 @@ class TileEngine {
   }
 
  private:
-  STEIN_KERNEL_INLINE Fragment load(const char* group, int slot) const {
-    return *reinterpret_cast<const Fragment*>(group + slot * kSlotBytes + place_.lane * kLaneBytes);
-  }
-
-  STEIN_KERNEL_INLINE void multiply(const Stage& stage, int split, int length,
-                                    Tile<T, kRows>& sums) const {
-    int slot = 0;
-    if constexpr (sizeof(T) == 4) {
-      STEIN_KEEP_ROLLED
-      for (; slot < split; slot += 2) multiply_split(stage, slot, sums);
-    }
-    STEIN_KEEP_ROLLED
-    for (; slot < length; ++slot) {
-      const Fragment sources[2] = {load(stage.sources, slot),
-                                   load(stage.sources + stage.source_step, slot)};
-      STEIN_UNROLL
-      for (int row = 0; row < kRows; ++row) {
-        add_product(load(stage.owners + row * stage.owner_step, slot), sources, sums[row]);
-      }
-    }
-  }
-
-  STEIN_KERNEL_INLINE void multiply_split(const Stage& stage, int slot,
-                                          Tile<T, kRows>& sums) const {
-    const char* second = stage.sources + stage.source_step;
-    const Fragment source_high[2] = {load(stage.sources, slot), load(second, slot)};
-    const Fragment source_low[2] = {load(stage.sources, slot + 1), load(second, slot + 1)};
-    STEIN_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      const char* owners = stage.owners + row * stage.owner_step;
-      add_split_product(load(owners, slot), load(owners, slot + 1), source_high, source_low,
-                        sums[row]);
-    }
-  }
-
   STEIN_KERNEL_INLINE static const TermsSlot<T>& owner_terms(const Stage& stage, int row) {
     return *reinterpret_cast<const TermsSlot<T>*>(stage.owners + row * stage.owner_step);
   }
@@ -210,7 +155,7 @@ class TileEngine {
 
   const G& g_;
   const Place& place_;
-  Pipeline<T, Layout> pipeline_;
+  TileProducts<T, Layout> products_;
   Index whole_end_;  // tiles that end by this source are masked only by the longest lag
 };
 
@@ -231,17 +176,8 @@ void tile_kernel(STEIN_CONSTANT TileArguments<T, Layout> arguments) {
   using G = Geometry<T, Layout>;
   const G& g = arguments.geometry;
   const Job& job = g.job;
-  const unsigned block = unsigned(block_index()), column = block / unsigned(g.owner_blocks);
-  Place place;
-  place.owner_block = block % unsigned(g.owner_blocks);
-  place.split = column % unsigned(g.splits);
-  place.item = column / unsigned(g.splits);
-  place.lane = thread_index() % kWarp;
-  const unsigned warp = uniform(thread_index() / kWarp);
-  place.team_warp = warp % kTeamWarps;
-  place.team = warp / kTeamWarps;
+  const Place place = g.place();
   const Index block_owner = job.owners.begin + place.owner_block * G::kBlockOwners;
-  place.first_owner = block_owner + place.team_warp * G::kRows * kGroup;
 
   const Index split_begin = job.sources.begin + place.split * g.split_sources;
   const Range sources = sources_for(job, block_owner, G::kBlockOwners, kBlockSources);

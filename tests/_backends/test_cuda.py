@@ -44,6 +44,25 @@ def test_either_thread_order_and_any_shared_memory(target, monkeypatch, dtype, o
 
 
 @emulated
+@pytest.mark.parametrize(("order", "shared_kb"), [("0", "227"), ("1", "163"), ("0", "99"), ("1", "64")])
+@pytest.mark.parametrize("d", [3, 50, 64, 150])
+@every_layout
+@pytest.mark.exhaustive
+def test_pullbacks_in_any_shared_memory(target, monkeypatch, order, shared_kb, d, name, metric):
+    monkeypatch.setattr(compact.GpuCompact, "_MOST_PAIRS", 0)
+    monkeypatch.setenv("EMULATOR_REVERSED", order)
+    monkeypatch.setenv("EMULATOR_SHARED_KB", shared_kb)
+    (x, s), kernel = oracle.sample(139, d, torch.float32), make_kernel(name, metric, d)
+    assert_witness(target, kernel, x, s, x[:37] + 0.1)
+    assert_gradients(
+        lambda x, s: target(se.ksd_squared, x, s, kernel, statistic="v"),
+        lambda x, s: oracle.radial_gram(kernel, x, s).mean(),
+        x,
+        s,
+    )
+
+
+@emulated
 def test_the_other_kernels_in_descending_order(target, monkeypatch, dtype):
     monkeypatch.setenv("EMULATOR_REVERSED", "1")
     (x, s), kernel = oracle.sample(140, 3, dtype), se.IMQ(2.0)
@@ -101,6 +120,7 @@ MUTATIONS = {
     "barrier": ("row sums", "row_sums.cu", "cuda/pipeline.cuh", "    team_barrier(", "    if (false) team_barrier("),
     "copy_wait": ("row sums", "row_sums.cu", "cuda/pipeline.cuh", "wait_for_copies<1>", "wait_for_copies<2>"),
     "fragment": ("row sums", "row_sums.cu", "cuda/fragments.cuh", "part[2 * half + 1]", "part[half + 1]"),
+    "tail": ("gradient", "pullback_products.cu", "cuda/pipeline.cuh", "slot_ ? 0 : g_.tail_slots", "0"),
     "transpose": ("small witness", "compact.cu", "cuda/compact.cu", "tile > owner_tile", "tile < owner_tile"),
 }
 
