@@ -105,9 +105,11 @@ def rbm(n: int = 500_000, d: int = 50, hidden: int = 40) -> Iterator[Row]:
 def gradient(n: int = 10_240) -> Iterator[Row]:
     for kind, d in ("imq", 50), ("rbf", 50), ("imq", 2):
         x, s, h = sample(n, d)
-        call = partial(native, x.requires_grad_(), s.requires_grad_(), KERNELS[kind](h))
-        forward, both = best_times(call, lambda call=call: call().backward(), repeats=5)
-        yield f"{kind} n={n} d={d} forward and backward", both, both / forward, "times the forward pass"
+        call, leaves = partial(native, kernel=KERNELS[kind](h)), [each.clone().requires_grad_() for each in (x, s)]
+        steps = (lambda call=call, given=given: call(*given).backward() for given in (leaves, (x, leaves[1])))
+        forward, *times = best_times(partial(call, x, s), *steps, repeats=5)
+        for name, seconds in zip(("forward and backward", "the same in the scores"), times, strict=True):
+            yield f"{kind} n={n} d={d} {name}", seconds, seconds / forward, "times the forward pass"
 
 
 def batch(problems: int = 1000, n: int = 100, d: int = 10) -> Iterator[Row]:

@@ -11,10 +11,16 @@ from torch import Tensor
 EVENTS_ADVICE = "; for points with a shape, such as images, use flatten_events"
 
 
+def off_mps(tensor: Tensor) -> Tensor:
+    """Apple's GPUs have no float64, which every method needs, so their tensors are worked on by the CPU."""
+    return tensor.cpu() if tensor.is_mps else tensor
+
+
 def as_real_tensor(value: Any, name: str) -> Tensor:
     """Keep float32 and float64; half precision gives float32, and integers and lists float64."""
     if not isinstance(value, Tensor):
         value = _from_array(value, name)
+    value = off_mps(value)
     if value.layout != torch.strided:
         raise TypeError(f"{name} must be a dense tensor, not {value.layout}")
     if value.dtype in (torch.float32, torch.float64):
@@ -55,7 +61,7 @@ def as_points(value: Any, name: str = "x", *, batched: bool = False) -> Tensor:
 
 def as_companion(value: Any, name: str, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """An array that goes with `x`, in its dtype by default. A tensor must be on its device already."""
-    if isinstance(value, Tensor) and value.device != x.device:
+    if isinstance(value, Tensor) and (value := off_mps(value)).device != x.device:
         raise ValueError(f"{name} is on the device {value.device}, but x is on {x.device}")
     value, dtype = as_real_tensor(value, name), dtype or x.dtype
     return value if value.dtype == dtype and value.device == x.device else value.to(x.device, dtype)

@@ -92,7 +92,7 @@ def _as_they_are(x: Any, score: Any, kernel: Any) -> _ops.KernelArguments | None
         return None
     if (shape, dtype, torch.strided, x.device) != (score.shape, score.dtype, score.layout, score.device):
         return None
-    if not isinstance(kernel.bandwidth, float):
+    if not isinstance(kernel.bandwidth, float) or x.is_mps:
         return None
     return _ops.KernelArguments(kernel.bandwidth, kernel.preconditioner, kernel._profile, *kernel._shape())
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from stein_ext import _ops
 from stein_ext._util import random as _random
 from stein_ext._util.checks import check_finite
-from stein_ext._util.inputs import as_batch, as_count, as_number, as_points, as_real_tensor, check_generator
+from stein_ext._util.inputs import as_batch, as_count, as_number, as_points, as_real_tensor, check_generator, off_mps
 from stein_ext._util.memory import check_fits
 from stein_ext._util.progress import Progress
 from stein_ext._util.run import BackendName, Run
@@ -119,9 +119,10 @@ class GaussBernRBM(nn.Module):
         x = as_points(x, batched=True)
         if x.shape[-1] != self.B.shape[-2]:
             raise ValueError(f"x has shape {tuple(x.shape)}, but the RBM has d = {self.B.shape[-2]}")
-        if x.device != self.B.device:
+        B, b, c = off_mps(self.B), off_mps(self.b), off_mps(self.c)
+        if x.device != B.device:
             raise ValueError(f"x is on the device {x.device}, but the RBM is on {self.B.device}")
-        return x, self.B.to(x.dtype), self.b.to(x.dtype), self.c.to(x.dtype)
+        return x, B.to(x.dtype), b.to(x.dtype), c.to(x.dtype)
 
     def _batch_shape(self, x: Tensor) -> torch.Size:
         if self.B.ndim == 2 and self.b.ndim == self.c.ndim == 1:

@@ -23,6 +23,7 @@ _PRECISIONS = {
     torch.float32: re.compile("(?<!b)float(?!16|64)", re.IGNORECASE),
     torch.float64: re.compile("double|float64", re.IGNORECASE),
 }
+_MPS = re.compile(r"\bmps\b", re.IGNORECASE)
 
 
 def is_model(score: Any) -> bool:
@@ -68,13 +69,15 @@ def _distribution_scores(model: Distribution, x: Tensor) -> Tensor:
 
 
 def in_any_precision(function: Callable[[Tensor], Any], x: Tensor) -> Any:
-    """Calls a user's function on a copy of `x`: in a network's own precision, if it refuses that of `x`."""
+    """Calls a user's function on a copy of `x`: in a network's own precision or on MPS, if it asks for that."""
     if torch.compiler.is_compiling():
         return function(x.clone())
     try:
         # Torch itself guards a leaf from a function that works in place, and the function may want its .grad.
         return function(x if x.requires_grad and x.is_leaf and torch.is_grad_enabled() else x.clone())
     except RuntimeError as error:
+        if x.is_cpu and _MPS.search(str(error)):
+            return in_any_precision(function, x.float().to("mps"))
         named = [dtype for dtype, word in _PRECISIONS.items() if word.search(str(error))]
         if x.dtype not in named or len(named) < 2:
             raise

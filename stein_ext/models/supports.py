@@ -9,6 +9,10 @@ import torch
 from torch import distributions
 from torch.distributions import Distribution, constraints
 
+from stein_ext._util.inputs import off_mps
+
+_RANGES = constraints.interval, constraints.half_open_interval, constraints.greater_than, constraints.greater_than_eq
+
 
 def innermost(support: Any) -> Any:
     while hasattr(support, "base_constraint"):
@@ -33,9 +37,11 @@ def support_of(model: Any) -> Any:
     if getattr(type(model), "support", None) is distributions.TransformedDistribution.support:
         return _transformed(model)
     try:
-        return model.support
+        support = model.support
     except NotImplementedError:
         return None
+    ends = ends_of(support) if isinstance(innermost(support), _RANGES) else None
+    return _between(*map(off_mps, ends)) if ends and any(end.is_mps for end in ends) else support
 
 
 def _as_torchs(support: Any) -> Any:

@@ -16,6 +16,7 @@ from cases import (
     assert_witness,
     every_kernel,
     every_layout,
+    gradients,
     make_kernel,
     random_rbm,
 )
@@ -60,6 +61,24 @@ def test_pullbacks_in_any_shared_memory(target, monkeypatch, order, shared_kb, d
         x,
         s,
     )
+
+
+@emulated
+@pytest.mark.parametrize("shared_kb", ["227", "99"])
+@pytest.mark.parametrize(("name", "metric", "d"), [("rbf", "plain", 3), ("imq", "plain", 43), ("imq", "diagonal", 9)])
+@pytest.mark.exhaustive
+def test_pullbacks_whose_blocks_take_many_tiles(target, monkeypatch, shared_kb, name, metric, d):
+    """A small problem has a block for each tile, unless its batch fills the card."""
+    monkeypatch.setattr(compact.GpuCompact, "_MOST_PAIRS", 0)
+    monkeypatch.setenv("EMULATOR_SHARED_KB", shared_kb)
+    (x, s), kernel = oracle.sample(17_000, d, torch.float32), make_kernel(name, metric, d)
+    expected = se.witness(x.double(), s.double(), kernel, at=x[:9].double(), backend="torch")
+    oracle.assert_dense(target(se.witness, x, s, kernel, at=x[:9]), expected)
+    x, s = (each[: 43 * 130].view(43, 130, d) for each in (x, s))
+    got = gradients(lambda x, s: target(se.ksd, x, s, kernel).sum(), x, s)
+    wanted = gradients(lambda x, s: se.ksd(x, s, kernel, backend="torch").sum(), x.double(), s.double())
+    for pair in zip(got, wanted, strict=True):
+        oracle.assert_dense(*pair)
 
 
 @emulated
@@ -120,7 +139,6 @@ MUTATIONS = {
     "barrier": ("row sums", "row_sums.cu", "cuda/pipeline.cuh", "    team_barrier(", "    if (false) team_barrier("),
     "copy_wait": ("row sums", "row_sums.cu", "cuda/pipeline.cuh", "wait_for_copies<1>", "wait_for_copies<2>"),
     "fragment": ("row sums", "row_sums.cu", "cuda/fragments.cuh", "part[2 * half + 1]", "part[half + 1]"),
-    "tail": ("gradient", "pullback_products.cu", "cuda/pipeline.cuh", "slot_ ? 0 : g_.tail_slots", "0"),
     "transpose": ("small witness", "compact.cu", "cuda/compact.cu", "tile > owner_tile", "tile < owner_tile"),
 }
 
