@@ -19,6 +19,7 @@ struct PairLine {
   const Vector<T>* weights;  // for each source, or with a step of 0 a few vectors of ones
   Index weight_step;
   T share;  // 1 if the recipe shares a product, else 0
+  T trace;  // of the precision, which bounds its eigenvalues
 };
 
 // Returns the sum of the pairs' weighted u. A pack's parts are consecutive sources. kPlain is for
@@ -69,10 +70,15 @@ __attribute__((noinline)) STEIN_FLATTEN double find_line(const PairLine<T>& give
       if constexpr (kGoal == Goal::value) {
         total = total + weight * stein_value(profile(r), scores, cross, metric);
       } else {
+        // Matern's twist is all but infinite at 0, so rounding must not leave a metric there.
+        const V distance = Math<V>::max(r, V(0));
+        const V bounded = kPreconditioned ? -Math<V>::max(-Math<V>::max(metric, V(0)),
+                                                          -V::splat(line.trace) * distance)
+                                          : distance;
         V c[5], scalars[] = {total, V(0), V(0)};
-        Pullback<kPreconditioned, false>::coefficients(profile, {false, false, true, true}, 1, 0,
-                                                       PairSums<V>{r, metric, scores, cross, V(0)},
-                                                       weight, c, scalars);
+        Pullback<kPreconditioned, false>::coefficients(
+            profile, {false, false, true, true}, 1, 0,
+            PairSums<V>{distance, bounded, scores, cross, V(0)}, weight, c, scalars);
         total = scalars[0];
         c[0].store(layer(1));
         if constexpr (kGoal == Goal::scores) {
@@ -183,7 +189,8 @@ void find_coefficients(const CompactPoints<T>& points, const Lines<T>& tile, Ind
                            points.padded,
                            weights,
                            !is_plain,
-                           T(points.recipe.shares_a_product(is_spread))};
+                           T(points.recipe.shares_a_product(is_spread)),
+                           T(points.d)};
     for (int j = 0; is_plain && j < 4; ++j) weights[j] = own;
     for (Index j = begin; !is_plain && j < end; ++j) weights[j - begin] = own * points.weights[j];
     for (int e = 0; begin == first && e < kSide; ++e) weights[e][e] = 0;

@@ -41,10 +41,13 @@ struct CompactPoints {
   static constexpr Index kPanel = greater(kLanes<T>, kBlockRows);
   static constexpr int kMoments = 4;  // |w|^2, p'(the second feature), |p|^2 and |s|^2
 
+  static constexpr int kProbes = 9;
+
   struct Findings {
     bool is_spread;               // so that some pairs have to be judged
     T reach;                      // the norm within which none has, or 0
     double largest_weight, mass;  // the mass is the sum of the pairs' relative weights
+    Index probes[kProbes];        // rows, evenly spaced by their weights
     double own, to_score, to_x;   // factors of the results
   };
 
@@ -101,26 +104,30 @@ struct CompactPoints {
       weights[i] = T(weight);
       pairs += 2 * total * weight, total += weight, squares += weight * weight;
     }
-    *findings = {false, 0, largest, job.statistic == Statistic::u ? pairs : pairs + squares,
-                 0,     0, 0};
+    *findings = {};
+    findings->largest_weight = largest;
+    findings->mass = job.statistic == Statistic::u ? pairs : pairs + squares;
+    for (int probe = 0; probe < kProbes; ++probe) findings->probes[probe] = probe * job.n / kProbes;
+    if (given) find_probes([&](Index i) { return weights[i]; }, findings->probes);
     if (job.metric == Metric::diagonal) {
       const double* whitener = as<const double>(job.whitener);
       if (*std::min_element(whitener, whitener + d) < 1e-15) return false;
     }
     // Among few pairs, one cancelling value can be the whole sum.
-    return largest > 0 && (job.at || total >= 4) && (!recipe.has_scores || trust().norm > 0);
+    return largest > kLeastWeight && (job.at || total >= 4) &&
+           (!recipe.has_scores || trust().norm > 0);
   }
 
-  // Among the points, and unmoved by a wild one: the median of three means of evenly spaced rows.
+  // Among the points, and unmoved by a wild one: the median of three means of the probes.
   // It writes whole vectors.
   void find_centre(Range columns, T* centre) const {
     const auto least = [](V a, V b) { return -Math<V>::max(-a, -b); };
-    const T* points[9];
-    for (int i = 0; i < 9; ++i) points[i] = point(i * job.n / 9);
+    const T* points[kProbes];
+    for (int i = 0; i < kProbes; ++i) points[i] = point(findings->probes[i]);
     for (Index k = columns.begin; k < columns.end; k += V::kSize, centre += V::kSize) {
       V sums[3] = {V(0), V(0), V(0)};
       STEIN_UNROLL
-      for (int i = 0; i < 9; ++i) sums[i % 3].part[0] += load_as<T>(points[i] + k, d - k);
+      for (int i = 0; i < kProbes; ++i) sums[i % 3].part[0] += load_as<T>(points[i] + k, d - k);
       const V middle = least(Math<V>::max(sums[0], sums[1]), sums[2]);
       (Math<V>::max(least(sums[0], sums[1]), middle) * V(1.0 / 3)).store(centre);
     }
@@ -182,8 +189,11 @@ struct CompactPoints {
       excess = Math<Wide>::max(excess, moment(0) - trusted);
     }
     if (!recipe.has_scores) return true;  // the caller bounds the errors of distances
+    // Among points that all but coincide, (sum of B) s - B S cancels.
+    if (recipe.sums > 1 && sum_of_lanes(total) < kLeastMeanNorm * sum_of_lanes(mass)) return false;
     const bool is_scattered =
-        recipe.sums && sum_of_lanes(total) > kMostMeanNorm * sum_of_lanes(mass);
+        (recipe.sums && sum_of_lanes(total) > kMostMeanNorm * sum_of_lanes(mass)) ||
+        (recipe.sums > 1 && pulls_from_a_clump());
     findings->is_spread = is_scattered || any_positive(excess);
     findings->reach = T(is_scattered ? 0 : trusted.part[0][0]);
     if (findings->is_spread && recipe.sums) {
@@ -208,12 +218,48 @@ struct CompactPoints {
   }
 
  private:
-  static constexpr double kMostMeanNorm = 1.5;
+  static constexpr double kMostMeanNorm = 1.5, kLeastMeanNorm = sizeof(T) == 4 ? 1e-3 : 0;
+  static constexpr double kLeastWeight = 1e-290;  // beside which a denormal one counts for nothing
   static constexpr Index kPiece = 64, kRun = 16;  // coordinates: in L1; and summed in T
 
   struct Piece {
     Vector<T> x[kPiece], image[kPiece], score[kPiece];
   };
+
+  template <class Mass>
+  void find_probes(Mass mass, Index (&probes)[kProbes]) const {
+    double total = 0, before = 0;
+    for (Index i = 0; i < job.n; ++i) total += mass(i);
+    for (Index probe = 0, i = 0; probe < kProbes; probes[probe++] = i) {
+      while (i + 1 < job.n && before + mass(i) < (probe + 0.5) / kProbes * total)
+        before += mass(i++);
+    }
+  }
+
+  // R grows with both scores. So the rows with the largest must not all lie close together, and
+  // away from the centre. Scores of like sizes leave that to the centre's own probes.
+  bool pulls_from_a_clump() const {
+    constexpr double kUnequal = 64, kMostCancellation = sizeof(T) == 4 ? 8 : 1000;
+    const double* squares = moments + 3 * padded;
+    const auto [least, most] = std::minmax_element(squares, squares + job.n);
+    if (*most + d < kUnequal * (*least + d)) return false;
+    Index probes[kProbes];
+    find_probes([&](Index i) { return weights[i] * std::sqrt(squares[i] + d); }, probes);
+    int close = 0;
+    for (int probe = 0; probe < kProbes; ++probe) {
+      const Index i = probes[probe], j = probes[(probe + 1) % kProbes];
+      const T *x = point(i), *y = point(j);
+      double r = 0;
+      for (Index k = 0; k < d; ++k) {
+        const double scale = job.metric == Metric::diagonal ? as<const double>(job.whitener)[k] : 1;
+        const double gap = job.metric == Metric::dense ? whitened[i * d + k] - whitened[j * d + k]
+                                                       : (double(x[k]) - y[k]) * scale / job.length;
+        r += gap * gap;
+      }
+      close += moments[i] > kMostCancellation * kMostCancellation * r;
+    }
+    return close >= kProbes - 2;  // a stray probe parts two neighbours
+  }
 
   // One form serves with moments and without: a compiler could round two differently.
   template <Metric kMetric>

@@ -32,9 +32,10 @@ class TallCompact {
   void run(Phases& phases) const {
     const CompactJob& job = points_.job;
     phases.require([&] {
+      if (!points_.start(1)) return false;
       points_.find_centre(columns_, centre_);
       std::fill_n(rounds_, blocks_, Round{});
-      return points_.start(1);
+      return true;
     });
     if (job.metric == Metric::dense) precondition_points(points_, centre_, phases);
     const auto for_each_vector = [&](Index begin, Index end, auto visit) {

@@ -43,8 +43,9 @@ class WideCompact {
     const double pairs = double(job.n) * double(points_.end - points_.first_result);
     const double filling = 32.0 * points_.padded;  // for each column
     phases.require([&] {
+      if (!points_.start(chunks_)) return false;
       if (job.metric == Metric::dense) points_.find_centre({0, job.d}, centres_);
-      return points_.start(chunks_);
+      return true;
     });
     if (job.metric == Metric::dense) precondition_points(points_, centres_, phases);
 

@@ -10,6 +10,7 @@ from stein_ext._backends.profiles import RBF, Profile
 from stein_ext._util.metric import Metric
 
 _FEWEST_FLOAT32_PAIRS = 256  # among fewer, one pair's cancelling terms can be a whole gradient
+_LEAST_FLOAT32_MEAN_SQUARE = 2e-3  # of distances in bandwidths. Below it, a gradient's sums of scores cancel
 
 
 class Call(NamedTuple):
@@ -105,6 +106,12 @@ class Problem:
         """In the precision that their differences need, which is otherwise the points' own."""
         has_few_pairs = self.rows.n * self.columns.n < _FEWEST_FLOAT32_PAIRS
         return self.widened() if has_few_pairs or self.profile.is_steep(self.rows.x.dtype) else self
+
+    def is_tight(self) -> Tensor:
+        """For each problem, whether its columns all but coincide at this bandwidth. A few dozen of them show that."""
+        probes = self.columns.x[:, :: max(1, self.columns.n // 32)].double()
+        offsets = (probes - probes[:, :1]) / self.length
+        return (offsets * self.times_precision(offsets)).sum(2).mean(1) < _LEAST_FLOAT32_MEAN_SQUARE
 
 
 class Summand(NamedTuple):

@@ -14,6 +14,7 @@ from stein_ext._ops.checks import make_problem, make_witness_problem, without_ov
 from stein_ext._ops.compact import compactly
 from stein_ext._ops.library import CHECK, KERNEL, OPTIONS, SAMPLES, KernelArguments, define
 from stein_ext._ops.weights import Weighting, with_relative_weights
+from stein_ext._util import waits
 from stein_ext._util.checks import check_finite, check_tensor
 from stein_ext._util.progress import Progress
 from stein_ext._util.ranges import cut
@@ -34,6 +35,8 @@ def _check_upstream(upstream: Tensor, shape: tuple[int | str, ...], x: Tensor) -
 
 def _pulled(problem: Problem, weights: Tensor | None, pull: Pull, run: Run, progress: Progress) -> RowGradients:
     problem = problem.for_pullbacks()
+    if problem.rows.x.dtype == torch.float32 and waits.checks_finite() and waits.ever(problem.is_tight()):
+        problem = problem.widened()
     return plan(problem.call(pull.operation, run.backend)).pullback(problem, weights, pull, progress)
 
 

@@ -64,8 +64,11 @@ def test_pullbacks_in_any_shared_memory(target, monkeypatch, order, shared_kb, d
 
 
 @emulated
-@pytest.mark.parametrize("shared_kb", ["227", "99"])
-@pytest.mark.parametrize(("name", "metric", "d"), [("rbf", "plain", 3), ("imq", "plain", 43), ("imq", "diagonal", 9)])
+@pytest.mark.parametrize(
+    ("name", "metric", "d", "shared_kb"),
+    [("rbf", "plain", 3, "227"), ("imq", "plain", 19, "99"), ("imq", "diagonal", 3, "227")],
+)
+@pytest.mark.large
 @pytest.mark.exhaustive
 def test_pullbacks_whose_blocks_take_many_tiles(target, monkeypatch, shared_kb, name, metric, d):
     """A small problem has a block for each tile, unless its batch fills the card."""

@@ -159,6 +159,41 @@ def test_spread_samples_are_served_pair_by_pair(target, served, dtype, name, cas
     assert served == [*every_goal(target), "witness"]
 
 
+@pytest.mark.parametrize("form", ["plain", "diagonal"])
+@pytest.mark.parametrize(("d", "jitter"), [(20, 0), (20, 1e-4), (300, 0)])
+def test_materns_gradient_on_copies(target, form, d, jitter):
+    x = (oracle.sample(32, d)[0].repeat(2, 1) + jitter * torch.randn(64, d)).float()
+    assert_right(target, make_kernel("matern", form, d).with_bandwidth(1.4 * d**0.5), x, -x, "u")
+
+
+@pytest.mark.parametrize("name", ["rbf", "imq"])
+@pytest.mark.parametrize("spread", [1e-5, 1e-2, 3e-2])
+def test_points_that_all_but_coincide(target, name, spread):
+    x = 1 + spread * torch.randn(64, 3)
+    assert_right(target, oracle.KERNELS[name](1.0), x, -x, "u")
+
+
+@pytest.mark.parametrize("name", ["rbf", "imq"])
+def test_a_clump_that_holds_all_the_large_scores(target, name):
+    x = 0.01 * torch.randn(40, 7) + 40 * (torch.arange(40) % 4 == 1)[:, None]
+    assert_right(target, oracle.KERNELS[name](100.0), x, -x, "u")
+
+
+def test_weights_on_a_few_close_rows_and_denormal_ones(target):
+    (x, s), kernel = oracle.sample(40, 7, torch.float32), se.IMQ(4.0)
+    w = torch.full((40,), 1e-6).double()
+    x[[1, 2, 3, 5, 6]], w[[1, 2, 3, 5, 6]] = 1 + 0.05 * x[:5], 1
+    pairs = torch.outer(w, w).fill_diagonal_(0)
+    assert_gradients(
+        partial(target, se.ksd_squared, kernel=kernel, weights=w),
+        lambda x, s: (oracle.radial_gram(kernel, x, s) * pairs).sum() / pairs.sum(),
+        x,
+        1e-3 * s,
+    )
+    w = 1 + 2 * (torch.arange(40) < 8).double()
+    torch.testing.assert_close(*(target(se.ksd, x, s, kernel, weights=scale * w) for scale in (1e-308, 1)))
+
+
 @pytest.mark.parametrize("statistic", ["u", "v"])
 @pytest.mark.parametrize(("n", "d", "wild"), [(40, 3, 1), (70, 20, 30), (400, 6, 30), (22, 260, 30)])
 @pytest.mark.parametrize("name", ["rbf", "imq"])
