@@ -36,12 +36,11 @@ def once(name: str, call: Callable[..., object], n: int, d: int) -> str:
 
 
 def million() -> Iterator[str]:
-    for d in 10, 50:
-        for n in 125_000, 250_000, 10**6:
-            yield once("ksd rbf", partial(se.ksd, kernel=se.RBF(), progress=False), n, d)
+    for n, d in (125_000, 10), (125_000, 50), (250_000, 10), (10**6, 10):
+        yield once("ksd rbf", partial(se.ksd, kernel=se.RBF(), progress=False), n, d)
 
 
-def rounding(n: int = 200_000) -> Iterator[str]:
+def rounding(n: int = 100_000) -> Iterator[str]:
     for d in 10, 50:
         x = torch.randn(n, d)
         kernel = se.IMQ().resolved(x)

@@ -89,6 +89,7 @@ struct CompactPoints {
 
   // False for weights that are wrong, or so unequal that T could lose some.
   bool start(Index chunks) const {
+    *findings = {};
     std::fill_n(moments, chunks * kMoments * padded, 0);
     std::fill_n(totals, vectors, 0);
     std::fill_n(weights, padded, 0);
@@ -104,7 +105,6 @@ struct CompactPoints {
       weights[i] = T(weight);
       pairs += 2 * total * weight, total += weight, squares += weight * weight;
     }
-    *findings = {};
     findings->largest_weight = largest;
     findings->mass = job.statistic == Statistic::u ? pairs : pairs + squares;
     for (int probe = 0; probe < kProbes; ++probe) findings->probes[probe] = probe * job.n / kProbes;

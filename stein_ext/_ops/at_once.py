@@ -55,7 +55,10 @@ class _KnownGradients(torch.autograd.Function):
         # For a second derivative, a batch of upstream gradients, or the error that names a bad one.
         wanted = {name for name, is_wanted in zip(("x", "score"), ctx.needs_input_grad, strict=False) if is_wanted}
         pull, rows, scores = (each[None] if x.ndim == 2 else each for each in (upstream, x, score))
-        each = discrepancy_gradients(wanted, pull, rows, scores, weights, ctx.kernel, *ctx.options)
+        kernel = ctx.kernel._replace(
+            bandwidth=torch.as_tensor(ctx.kernel.bandwidth, dtype=torch.float64, device=x.device).expand(len(rows))
+        )
+        each = discrepancy_gradients(wanted, pull, rows, scores, weights, kernel, *ctx.options)
         return *(each[name].view(x.shape) if name in wanted else None for name in ("x", "score")), None
 
 

@@ -246,7 +246,7 @@ def test_a_few_rows_name_what_is_not_finite(name, bad, sizes):
 
 def test_gradients_that_came_with_the_value_serve_every_backward_pass():
     x, s = (each.requires_grad_() for each in oracle.sample(30, 3, torch.float32))
-    value, expected = (se.ksd_squared(x, 100 * s, se.IMQ(3.0), backend=backend) for backend in ("native", "torch"))
+    value, expected = (se.ksd(x.detach(), 100 * s, se.IMQ(3.0), backend=backend) for backend in ("native", "torch"))
     pull = partial(torch.autograd.grad, inputs=s, retain_graph=True)
     pull(value)[0].zero_()
     for options in {}, {"create_graph": True}, {"grad_outputs": torch.tensor([2.0, -7.0]), "is_grads_batched": True}:
