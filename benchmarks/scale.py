@@ -40,7 +40,7 @@ def million() -> Iterator[str]:
         yield once("ksd rbf", partial(se.ksd, kernel=se.RBF(), progress=False), n, d)
 
 
-def rounding(n: int = 100_000) -> Iterator[str]:
+def rounding(n: int = 200_000) -> Iterator[str]:
     for d in 10, 50:
         x = torch.randn(n, d)
         kernel = se.IMQ().resolved(x)
