@@ -25,8 +25,6 @@ struct PullWork {
 
 template <class Form, bool kFused>
 using PullGeometry = Geometry<float, typename Form::Layout, PullWork<Form, kFused>>;
-template <class Form, bool kFused>
-using PullProducts = TileProducts<float, typename Form::Layout, PullWork<Form, kFused>>;
 template <class Form>
 using FusedSums = ColumnSums<Form, kPullRows<Form, true>, kWidth<Form>,
                              Form::kVectors == 2 ? Form::kCoefficients / 2 : 0>;
@@ -113,34 +111,44 @@ void transpose_kernel(STEIN_CONSTANT ProductArguments<Form> a) {
   if (thread_index() == 0) a.header(item, tile) = header;
 }
 
-// A block's tiles: the first, of kWarpSources, and how many each team takes.
-struct BlockTiles {
-  Index first;
-  int count;
+// A warp's way through its team's tiles of the block's split.
+template <class Form, bool kFused>
+struct WarpTiles {
+  static constexpr int kRows = kPullRows<Form, kFused>;
+  using Products = Tile<float, kRows>[Form::Layout::kProducts];
 
-  template <class G>
-  STEIN_KERNEL_INLINE BlockTiles(const G& g, const Place& place)
-      : first(place.split * (g.split_sources / kWarpSources)),
-        count(int(lesser(g.split_sources / kBlockSources, g.tiles() - first / kTeams))) {}
+  const Place& place;
+  Index first_group;  // of the warp's owners, among the job's
+  Index first;        // of the block's tiles of kWarpSources
+  int count;
+  TileProducts<float, typename Form::Layout, PullWork<Form, kFused>> stream;
+
+  STEIN_KERNEL_INLINE WarpTiles(const PullGeometry<Form, kFused>& g, const Place& place_)
+      : place(place_),
+        first_group((place.first_owner - g.job.owners.begin) / kGroup),
+        first(place.split * (g.split_sources / kWarpSources)),
+        count(int(lesser(g.split_sources / kBlockSources, g.tiles() - first / kTeams))),
+        stream(g, place, g.job.sources.begin + first * kWarpSources, count) {}
+
+  STEIN_KERNEL_INLINE Index tile(int index) const { return first + index * kTeams + place.team; }
 };
 
 // Each team adds to a copy of the sums of its own.
 template <class Form>
 STEIN_KERNEL(kBlockThreads)
 void fused_kernel(STEIN_CONSTANT PipelineArguments<Form, true> arguments) {
-  constexpr int kRows = kPullRows<Form, true>;
+  using Tiles = WarpTiles<Form, true>;
+  constexpr int kRows = Tiles::kRows;
   const auto& a = arguments.common;
   const auto& g = arguments.geometry;
   const Place place = g.place();
-  const BlockTiles tiles(g, place);
-  PullProducts<Form, true> stream(g, place, g.job.sources.begin + tiles.first * kWarpSources,
-                                  tiles.count);
-  FusedSums<Form> sums(a, place.item, (place.first_owner - g.job.owners.begin) / kGroup,
-                       place.split * kTeams + place.team, 0, g.shared_bytes);
+  Tiles tiles(g, place);
+  FusedSums<Form> sums(a, place.item, tiles.first_group, place.split * kTeams + place.team, 0,
+                       g.shared_bytes);
   sums.run(tiles.count, [&](int index) {
-    Tile<float, kRows> products[Form::Layout::kProducts] = {};
-    const Stage stage = stream.next(products);
-    const Index tile = tiles.first + index * kTeams + place.team;
+    typename Tiles::Products products = {};
+    const Stage stage = tiles.stream.next(products);
+    const Index tile = tiles.tile(index);
     TileOperands<Form> operands[kRows];
     bool counts = false;
     STEIN_UNROLL
@@ -153,7 +161,7 @@ void fused_kernel(STEIN_CONSTANT PipelineArguments<Form, true> arguments) {
     const char* slots = nullptr;
     sums.add(counts, operands, [&](int unit) {
       return slots = unit % 2 && g.tail_step > kTailUnit ? slots + kTailUnit * kSlotBytes
-                                                         : stream.tail();
+                                                         : tiles.stream.tail();
     });
   });
 }
@@ -168,25 +176,21 @@ STEIN_KERNEL_INLINE Fragment* stashed(const ProductArguments<Form>& a, Index ite
 template <class Form>
 STEIN_KERNEL(kBlockThreads)
 void stash_kernel(STEIN_CONSTANT PipelineArguments<Form, false> arguments) {
-  constexpr int kRows = kPullRows<Form, false>;
+  using Tiles = WarpTiles<Form, false>;
   const auto& a = arguments.common;
-  const auto& g = arguments.geometry;
-  const Place place = g.place();
-  const BlockTiles tiles(g, place);
-  PullProducts<Form, false> stream(g, place, g.job.sources.begin + tiles.first * kWarpSources,
-                                   tiles.count);
+  const Place place = arguments.geometry.place();
+  Tiles tiles(arguments.geometry, place);
   STEIN_KEEP_ROLLED
   for (int index = 0; index < tiles.count; ++index) {
-    Tile<float, kRows> products[Form::Layout::kProducts] = {};
-    const Stage stage = stream.next(products);
-    const Index tile = tiles.first + index * kTeams + place.team;
+    typename Tiles::Products products = {};
+    const Stage stage = tiles.stream.next(products);
+    const Index tile = tiles.tile(index);
     STEIN_UNROLL
-    for (int row = 0; row < kRows; ++row) {
+    for (int row = 0; row < Tiles::kRows; ++row) {
       TileOperands<Form> operands;
       if (!CoefficientTile<Form>(a, place, row, tile, stage).find(products, row, operands))
         continue;
-      Fragment* out =
-          stashed(a, place.item, (place.first_owner - g.job.owners.begin) / kGroup + row, tile);
+      Fragment* out = stashed(a, place.item, tiles.first_group + row, tile);
       STEIN_UNROLL
       for (int part = 0; part < kStashParts<Form>; ++part) {
         out[part * kWarp] = reinterpret_cast<const Fragment*>(&operands)[part];

@@ -57,7 +57,7 @@ def describe_gpu(device: torch.device) -> str:
 
 
 def _native(device: torch.device) -> Native:
-    return _launcher(None if device != _CPU and device.type == "cuda" else loader.cpu_kernels(), device)
+    return _launcher(None if device.type == "cuda" else loader.cpu_kernels(), device)
 
 
 @cache
