@@ -10,7 +10,10 @@ namespace {
 
 // Tiles of columns, and groups of owners to a warp: as many of each as the registers allow.
 template <class Form>
-constexpr int kWidth = Form::kVectors < 3 ? 8 : 4;
+constexpr int kApplyingWidth = Form::kVectors == 3        ? 6
+                               : Form::kCoefficients == 4 ? 14
+                                                          : 16;
+constexpr int kFusedWidth = 8;
 template <class Form, bool kFused>
 constexpr int kPullRows = Form::kCoefficients <= (kFused ? 1 : 4) ? 2 : 1;
 template <class Form>
@@ -26,7 +29,7 @@ struct PullWork {
 template <class Form, bool kFused>
 using PullGeometry = Geometry<float, typename Form::Layout, PullWork<Form, kFused>>;
 template <class Form>
-using FusedSums = ColumnSums<Form, kPullRows<Form, true>, kWidth<Form>,
+using FusedSums = ColumnSums<Form, kPullRows<Form, true>, kFusedWidth,
                              Form::kVectors == 2 ? Form::kCoefficients / 2 : 0>;
 
 template <class Form, bool kFused>
@@ -35,12 +38,18 @@ struct PipelineArguments {
   PullGeometry<Form, kFused> geometry;
 };
 
-constexpr int kApplyingWarps = 8, kApplyingStages = 3, kTransposingWarps = 8;
+template <class Form>
+struct ApplyingArguments {
+  ProductArguments<Form> common;
+  int stages;
+};
+
+constexpr int kApplyingWarps = 8, kTransposingWarps = 8;
 
 template <class Form>
 constexpr int kStashParts = sizeof(TileOperands<Form>) / sizeof(Fragment);
 template <class Form>
-constexpr int kApplyingStageBytes = kWidth<Form> * kColumnSlots<Form> * kSlotBytes;
+constexpr int kApplyingStageBytes = kApplyingWidth<Form> * kColumnSlots<Form> * kSlotBytes;
 
 template <class Form>
 PullGeometry<Form, true> fused_geometry(const Problem& problem, const Job& job,
@@ -52,7 +61,7 @@ PullGeometry<Form, true> fused_geometry(const Problem& problem, const Job& job,
 template <class Form>
 bool is_fused(const Problem& problem, const Job& job, const Context& context) {
   if constexpr (kCanFuse<Form>) {
-    return problem.d <= kWidth<Form> * kColumns &&
+    return problem.d <= kFusedWidth * kColumns &&
            fused_geometry<Form>(problem, job, context).fits();
   } else {
     return false;
@@ -203,16 +212,17 @@ void stash_kernel(STEIN_CONSTANT PipelineArguments<Form, false> arguments) {
 // coefficients, from L2. A block's warps share the sources' features.
 template <class Form>
 STEIN_KERNEL(kApplyingWarps* kWarp)
-void apply_kernel(STEIN_CONSTANT ProductArguments<Form> a) {
-  const unsigned pieces = unsigned(ceil_div(a.column_tiles, kWidth<Form>));
+void apply_kernel(STEIN_CONSTANT ApplyingArguments<Form> arguments) {
+  const auto& a = arguments.common;
+  const unsigned pieces = unsigned(ceil_div(a.column_tiles, kApplyingWidth<Form>));
   const unsigned blocks = unsigned(ceil_div(a.plan.groups, kApplyingWarps));
   const unsigned block = unsigned(block_index()) / pieces, copy = block / blocks;
   const int warp = uniform(thread_index() / kWarp), lane = thread_index() % kWarp;
   const Index item = copy / unsigned(a.plan.splits), split = copy % unsigned(a.plan.splits);
   const Index group = block % blocks * kApplyingWarps + warp;
-  const Index first_column_tile = unsigned(block_index()) % pieces * kWidth<Form>;
+  const Index first_column_tile = unsigned(block_index()) % pieces * kApplyingWidth<Form>;
   const Range tiles = a.plan.tiles_of(split);
-  ColumnSums<Form, 1, kWidth<Form>> sums(a, item, group, split, first_column_tile);
+  ColumnSums<Form, 1, kApplyingWidth<Form>> sums(a, item, group, split, first_column_tile);
 
   Index ahead = tiles.begin;
   const auto start_copy = [&](int stage) {
@@ -221,12 +231,12 @@ void apply_kernel(STEIN_CONSTANT ProductArguments<Form> a) {
     char* to =
         shared_memory() + stage * kApplyingStageBytes<Form> + warp * kSlotBytes + lane * kLaneBytes;
     STEIN_UNROLL
-    for (int slot = 0; slot < kWidth<Form> * kColumnSlots<Form>; slot += kApplyingWarps) {
+    for (int slot = 0; slot < kApplyingWidth<Form> * kColumnSlots<Form>; slot += kApplyingWarps) {
       copy_async(to + slot * kSlotBytes, from + slot * kWarp, slot + warp < sums.slots());
     }
   };
   Ring ring;
-  Ring::open(kApplyingStages, start_copy);
+  Ring::open(arguments.stages, start_copy);
   sums.run(int(tiles.end - tiles.begin), [&](int index) {
     const Index tile = tiles.begin + index;
     const bool counts = group < a.plan.groups && !a.plan.flags(item, group)[tile];
@@ -239,14 +249,14 @@ void apply_kernel(STEIN_CONSTANT ProductArguments<Form> a) {
     }
     const char* slots =
         shared_memory() + kApplyingStageBytes<Form> *
-                              ring.turn(kApplyingStages, 0, kApplyingWarps * kWarp, start_copy);
+                              ring.turn(arguments.stages, 0, kApplyingWarps * kWarp, start_copy);
     sums.add(counts, operands, [&](int unit) { return slots + unit * kTailUnit * kSlotBytes; });
   });
 }
 
 template <class Form>
 Index applying_blocks(Index groups, Index d) {
-  return ceil_div(groups, kApplyingWarps) * ceil_div(d, kWidth<Form> * kColumns);
+  return ceil_div(groups, kApplyingWarps) * ceil_div(d, kApplyingWidth<Form> * kColumns);
 }
 
 template <class Form>
@@ -281,8 +291,10 @@ Index run_form(const Problem& problem, const Job& job, const PullPlan& plan, Add
         lesser(kTilesPerLoad, ceil_div(problem.batch * g.owner_blocks * g.tiles(), kBlocks)));
     launch(stash_kernel<Form>, g.blocks(), kBlockThreads, g.shared_bytes, context,
            PipelineArguments<Form, false>{arguments, g});
+    const int stages = lesser(3, shared_memory_limit(context) / kApplyingStageBytes<Form>);
     launch(apply_kernel<Form>, problem.batch * plan.splits * applying_blocks<Form>(plan.groups, d),
-           kApplyingWarps * kWarp, kApplyingStages * kApplyingStageBytes<Form>, context, arguments);
+           kApplyingWarps * kWarp, stages * kApplyingStageBytes<Form>, context,
+           ApplyingArguments<Form>{arguments, stages});
   } else if constexpr (kCanFuse<Form>) {
     auto g = fused_geometry<Form>(problem, job, context);
     g.split_by(plan.split_tiles);

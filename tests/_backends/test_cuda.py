@@ -66,7 +66,7 @@ def test_pullbacks_in_any_shared_memory(target, monkeypatch, order, shared_kb, d
 @emulated
 @pytest.mark.parametrize(
     ("name", "metric", "d", "shared_kb"),
-    [("rbf", "plain", 3, "227"), ("imq", "plain", 19, "99"), ("imq", "diagonal", 3, "227")],
+    [("rbf", "plain", 3, "227"), ("imq", "plain", 19, "99"), ("imq", "diagonal", 3, "227"), ("rbf", "plain", 67, "64")],
 )
 @pytest.mark.large
 @pytest.mark.exhaustive
