@@ -305,6 +305,7 @@ void bind(py::module_& module) {
   module.attr("OWNER_ALIGNMENT") = kOwnerAlignment;
   module.attr("COMPACT_STEPS") = kCompactSteps;
   module.attr("FEW_ROWS") = kFewRows;
+  module.attr("MOST_WIDE_POINTS") = kMostWidePoints;
   module.attr("DONE") = kDone;
   module.attr("DECLINED") = kDeclined;
   module.attr("WORD_ROWS") = kWordRows;

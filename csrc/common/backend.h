@@ -186,6 +186,8 @@ enum class Statistic { u, v, root };
 
 // The most rows, or else columns, of the matrix of the goals gram and matvec.
 constexpr Index kFewRows = 32;
+// The most points that a CPU takes by slabs of their columns.
+constexpr Index kMostWidePoints = 1536;
 
 // A problem from its inputs to its result.
 struct CompactJob {

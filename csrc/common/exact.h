@@ -170,18 +170,25 @@ STEIN_KERNEL_INLINE V image_difference(const Fields<V>& owner, const Fields<V>& 
 
 // Where only the drifts' difference matters, kOneDrift puts it in owner_drift and saves a product.
 template <bool kPreconditioned, bool kOneDrift = false, class V>
+STEIN_KERNEL_INLINE void add_difference(PairSums<V>& sum, V gap, V m, V owner_score,
+                                        V source_score) {
+  if constexpr (kPreconditioned) sum.metric = sum.metric + m * m;
+  sum.r = sum.r + gap * m;
+  sum.scores = sum.scores + owner_score * source_score;
+  if constexpr (kOneDrift) {
+    sum.owner_drift = sum.owner_drift + (owner_score - source_score) * m;
+  } else {
+    sum.owner_drift = sum.owner_drift + owner_score * m;
+    sum.source_drift = sum.source_drift + source_score * m;
+  }
+}
+
+template <bool kPreconditioned, bool kOneDrift = false, class V>
 STEIN_KERNEL_INLINE void add_coordinate(PairSums<V>& sum, const Fields<V>& owner,
                                         const Fields<V>& source) {
-  const V m = image_difference<kPreconditioned>(owner, source);
-  if constexpr (kPreconditioned) sum.metric = sum.metric + m * m;
-  sum.r = sum.r + (owner.position - source.position) * m;
-  sum.scores = sum.scores + owner.score * source.score;
-  if constexpr (kOneDrift) {
-    sum.owner_drift = sum.owner_drift + (owner.score - source.score) * m;
-  } else {
-    sum.owner_drift = sum.owner_drift + owner.score * m;
-    sum.source_drift = sum.source_drift + source.score * m;
-  }
+  add_difference<kPreconditioned, kOneDrift>(sum, owner.position - source.position,
+                                             image_difference<kPreconditioned>(owner, source),
+                                             owner.score, source.score);
 }
 
 // Brings sums of differences to unit bandwidth.

@@ -1,26 +1,10 @@
 // The compact routine's epilogue: a vector of owners' coefficients, in place of their products.
 #pragma once
 
-#include "common/pullback_forms.h"
 #include "cpu/compact_products.h"
+#include "cpu/compact_trust.h"
 
 namespace stein::STEIN_TARGET {
-
-// A bit for each lane, in a line for each vector of owners.
-using LaneBits = std::uint16_t;
-
-// One vector of owners against some sources.
-template <class T>
-struct PairLine {
-  Vector<T>* tile;
-  Index layer_step, count;
-  const T *own, *others;  // terms
-  Index term_step;
-  const Vector<T>* weights;  // for each source, or with a step of 0 a few vectors of ones
-  Index weight_step;
-  T share;  // 1 if the recipe shares a product, else 0
-  T trace;  // of the precision, which bounds its eigenvalues
-};
 
 // Returns the sum of the pairs' weighted u. A pack's parts are consecutive sources. kPlain is for
 // weights of 1, and pairs that need no judging.
@@ -114,41 +98,6 @@ double find_line(const CompactJob& job, const PairLine<T>& line) {
   return total;
 }
 
-// Takes the weight from each pair that is left to the differences, and sets its bit. Both ways
-// round, the verdict is the same.
-template <class T, bool kWitness, class Phi>
-__attribute__((noinline)) STEIN_FLATTEN void judge_line(const CompactPoints<T>& points,
-                                                        const PairLine<T>& line, Phi profile,
-                                                        Vector<T>* weights, LaneBits* untrusted) {
-  using V = Pack<T, 1>;
-  using M = Math<V>;
-  using Judge = TileTrust<std::conditional_t<std::is_same_v<Phi, Rbf>, GaussianForm<kWitness>,
-                                             GeneralForm<false, kWitness>>,
-                          T>;
-  const Trust<T> trust = points.trust();
-  const V reach = V::splat(points.findings->reach);
-  const V own = V::load(line.own),
-          cancellation(Judge::kMostCancellation * Judge::kMostCancellation);
-  for (Index j = 0; j < line.count; ++j) {
-    const V other = V::splat(line.others[j]), weight = V::of(weights[j]);
-    const V dots[] = {V::of(line.tile[j]), V(0),
-                      kWitness ? V(0) : V::of(line.tile[line.layer_step + j])};
-    V excess = Judge::excess(profile, trust, dots, &own, &other);
-    if (points.recipe.sums) {
-      const V r = squared_distance<0>(dots, &own, &other);
-      excess = M::max(excess, V(-2) * M::max(own, other) - M::max(cancellation * r, reach));
-    }
-    excess = M::if_greater(weight, V(0), excess, V(0));
-    const V kept = M::if_greater(excess, V(0), V(0), weight);
-    weights[j] = kept.part[0];
-    // Its distance could be far below zero, where the profile is not finite.
-    line.tile[j] = M::if_greater(kept, V(0), dots[0], -(own + other)).part[0];
-    for (int e = 0; any_positive(excess) && e < V::kSize; ++e) {
-      untrusted[j] |= (excess.part[0][e] > 0) << e;
-    }
-  }
-}
-
 template <class T>
 void store_distances(const CompactPoints<T>& points, const Lines<T>& tile, Index vector,
                      Range sources) {
@@ -177,7 +126,7 @@ void find_coefficients(const CompactPoints<T>& points, const Lines<T>& tile, Ind
   const auto find = [&](Index begin, Index end, bool is_plain, double times) {
     if (begin >= end) return;
     const bool is_judged =
-        is_spread && (points.has_far({first, first + kSide}) || points.has_far({begin, end}));
+        is_spread && (has_far(points, {first, first + kSide}) || has_far(points, {begin, end}));
     is_plain &= !is_judged;
     if (is_spread) std::fill_n(untrusted + (begin - sources.begin), end - begin, 0);
     Vector<T> weights[kPassSources];
@@ -194,14 +143,7 @@ void find_coefficients(const CompactPoints<T>& points, const Lines<T>& tile, Ind
     for (int j = 0; is_plain && j < 4; ++j) weights[j] = own;
     for (Index j = begin; !is_plain && j < end; ++j) weights[j - begin] = own * points.weights[j];
     for (int e = 0; begin == first && e < kSide; ++e) weights[e][e] = 0;
-    if (is_judged) {
-      with_profile(job.profile, job.beta, [&](auto phi) {
-        (job.goal == Goal::witness
-             ? judge_line<T, true, decltype(phi)>
-             : judge_line<T, false, decltype(phi)>)(points, line, phi, weights,
-                                                    untrusted + (begin - sources.begin));
-      });
-    }
+    if (is_judged) judge_line(points, line, weights, untrusted + (begin - sources.begin));
     points.totals[vector] += times * find_line(job, line);
   };
   const Index before = lesser(round_up(sources.end, kSide), first);

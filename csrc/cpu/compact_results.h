@@ -121,7 +121,10 @@ __attribute__((noinline)) STEIN_FLATTEN bool write_vectors(const CompactPoints<T
         },
         scaled(in_x, findings.to_x, 0));
     if (job.metric == Metric::dense) {
-      write(points.centred + corner, inner, [](int, Index, Index, V values) { return values; });
+      double* out = points.centred + corner;
+      write(out, inner, [&](int, Index offset, Index width, V values) {
+        return findings.is_spread ? values + load_as<T>(out + offset, width) : values;
+      });
     }
   }
   return sum_of_lanes(Pack<T, 1>::of(zero)) == 0;

@@ -6,6 +6,7 @@
 
 #include "cpu/compact_coefficients.h"
 #include "cpu/compact_differences.h"
+#include "cpu/compact_features.h"
 #include "cpu/compact_metric.h"
 #include "cpu/compact_results.h"
 
@@ -33,7 +34,7 @@ class TallCompact {
     const CompactJob& job = points_.job;
     phases.require([&] {
       if (!points_.start(1)) return false;
-      points_.find_centre(columns_, centre_);
+      find_centre(points_, columns_, centre_);
       std::fill_n(rounds_, blocks_, Round{});
       return true;
     });
@@ -47,12 +48,15 @@ class TallCompact {
                  });
     };
     for_each_vector(0, points_.padded / kSide, [&](Index vector) {
-      points_.fill(vector, columns_, centre_, features_, points_.moments);
+      fill_features(points_, vector, columns_, centre_, features_, points_.moments);
       for (int sum = 0; vector < points_.vectors && sum < recipe().sums; ++sum) {
         std::fill_n(sums_.at(sum, vector, 0), job.d + 1, Vector<T>{});
       }
     });
-    phases.require([&] { return points_.judge(1) && beats_the_tiles(); });
+    phases.require([&] { return judge_sample(points_, 1); });
+    estimate_untrusted(phases);
+    phases.require([&] { return beats_the_tiles(points_, points_.findings->untrusted); });
+    clear_untrusted_sums(points_, phases);
 
     const double pair_work = (recipe().products + 2.0 * recipe().coefficients) * job.d + 32;
     if (recipe().sums) {
@@ -93,14 +97,28 @@ class TallCompact {
   }
   const Recipe& recipe() const { return points_.recipe; }
 
-  // Pairs of far points may all need differences. The tiles take those faster, but for their
-  // set-up. In a scattered sample of few dimensions, near points often need them too.
-  bool beats_the_tiles() const {
-    constexpr Index kFewFar = 64, kWide = 64, kLeastColumns = 6;
-    const Index n = points_.job.n + points_.job.m, d = points_.d;
-    if (!points_.findings->is_spread || n <= (d >= kWide ? kFewPoints : kFewFar)) return true;
-    return (d >= kLeastColumns || points_.findings->reach) &&
-           points_.count_far() <= greater(kFewFar, n / 32);
+  // From some cells of a vector of owners and a block of sources. The golden ratio scatters them.
+  void estimate_untrusted(Phases& phases) const {
+    const Index n = points_.job.n, first = points_.first_result / kSide;
+    const Index owners = points_.vectors - first, blocks = ceil_div(n, block_);
+    const bool is_in_doubt =
+        points_.findings->is_spread && !beats_the_tiles(points_, points_.pairs());
+    const Index cells = is_in_doubt ? lesser<Index>(4 + owners * blocks / 16, 512) : 0;
+    const auto look = [&](Index cell, int) {
+      const Index vector = first + Index(std::fmod(0.5 + 0.6180339887 * cell, 1.0) * owners);
+      const Index begin = cell * blocks / cells * block_;
+      const Range sources{begin, lesser(begin + block_, n)};
+      if (begin >= vector * kSide) return;
+      const Lines<T> tile = strips_.moved(0, vector, begin);
+      LaneBits untrusted[kPassSources];
+      multiply_pairs(recipe().products, features_, columns_, {vector, vector + 1}, sources, tile,
+                     false);
+      find_coefficients(points_, tile, vector, sources, untrusted);
+      points_.totals[vector] = 0;
+      points_.findings->untrusted +=
+          double(count_untrusted<T>(vector, sources, untrusted)) * owners * blocks / cells;
+    };
+    phases.run(cells, (recipe().products * points_.d + 64.0) * kSide * block_, look, true);
   }
 
   void find_strip(Range strip, Range sources, const Lines<T>& tile) const {

@@ -5,6 +5,7 @@
 
 #include "cpu/compact_coefficients.h"
 #include "cpu/compact_differences.h"
+#include "cpu/compact_features.h"
 #include "cpu/compact_metric.h"
 #include "cpu/compact_results.h"
 
@@ -16,7 +17,7 @@ class WideCompact {
 
  public:
   static bool serves(const CompactJob& job) {
-    return job.d >= 256 && job.n + job.m <= 1536 && job.d >= job.n + job.m;
+    return job.d >= 256 && job.n + job.m <= kMostWidePoints && job.d >= job.n + job.m;
   }
 
   WideCompact(const CompactJob& job, int threads, Arena& arena)
@@ -44,7 +45,7 @@ class WideCompact {
     const double filling = 32.0 * points_.padded;  // for each column
     phases.require([&] {
       if (!points_.start(chunks_)) return false;
-      if (job.metric == Metric::dense) points_.find_centre({0, job.d}, centres_);
+      if (job.metric == Metric::dense) find_centre(points_, {0, job.d}, centres_);
       return true;
     });
     if (job.metric == Metric::dense) precondition_points(points_, centres_, phases);
@@ -54,11 +55,12 @@ class WideCompact {
     phases.run(
         chunks_ * teams, (pairs * recipe().products / 2 / teams + filling) * job.d / chunks_,
         [&](Index task, int thread) { multiply_chunk(task / teams, task % teams, teams, thread); });
-    phases.require([&] { return points_.judge(chunks_); });
+    phases.require([&] { return judge_sample(points_, chunks_); });
+    clear_untrusted_sums(points_, phases);
     const Index owners = points_.vectors - first_;
     phases.run(owners, (32.0 + 8 * chunks_) * pairs / owners,
                [&](Index task, int) { find_vector(points_.vectors - 1 - task); });
-    phases.require([&] { return beats_the_tiles(); });
+    phases.require([&] { return beats_the_tiles(points_, count_all_untrusted()); });
     phases.run(
         owners, 1 + (points_.findings->is_spread ? 8.0 * kSide * job.n * job.d : 0),
         [&](Index task, int) {
@@ -106,9 +108,9 @@ class WideCompact {
   Lines<T> fill(Range columns, int thread, double* moments) const {
     const Lines<T> features = features_.moved(thread * recipe().features, 0, columns.begin);
     T* centre = centres_ + thread * slab_;
-    if (points_.job.metric != Metric::dense) points_.find_centre(columns, centre);
+    if (points_.job.metric != Metric::dense) find_centre(points_, columns, centre);
     for (Index vector = 0; vector < points_.padded / kSide; ++vector) {
-      points_.fill(vector, columns, centre, features, moments);
+      fill_features(points_, vector, columns, centre, features, moments);
     }
     return features;
   }
@@ -116,7 +118,7 @@ class WideCompact {
   void multiply_chunk(Index chunk, Index team, Index teams, int thread) const {
     const Range all = part_of({0, points_.d}, chunk, chunks_);
     const Index slabs = ceil_div(all.end - all.begin, slab_);
-    double* moments = points_.moments + chunk * points_.kMoments * points_.padded;
+    double* moments = points_.moments + chunk * kMoments * points_.padded;
     for (Index slab = 0; slab < slabs; ++slab) {
       const Range columns = part_of(all, slab, slabs);
       const Lines<T> features = fill(columns, thread, team ? nullptr : moments);
@@ -142,16 +144,11 @@ class WideCompact {
     }
   }
 
-  // They take pairs by differences faster, but for their set-up.
-  bool beats_the_tiles() const {
-    const Index n = points_.job.n;
-    if (!points_.findings->is_spread || n + points_.job.m <= kFewPoints) return true;
+  Index count_all_untrusted() const {
     Index count = 0;
-    for (Index vector = first_; vector < points_.vectors; ++vector) {
-      for (Index j = 0; j < lesser(n, vector * kSide); ++j)
-        count += __builtin_popcount(untrusted_[vector * height_ + j]);
-    }
-    return count <= n * (points_.end - points_.first_result) / 16;
+    for (Index vector = first_; points_.findings->is_spread && vector < points_.vectors; ++vector)
+      count += count_untrusted<T>(vector, {0, points_.job.n}, untrusted_ + vector * height_);
+    return count;
   }
 
   bool gather_slab(Range columns, Index team, Index teams, int thread) const {

@@ -90,23 +90,21 @@ class FewRows {
         for (Index f = 0; f < few_; ++f) {
           const T* y = as<const T>(are_rows_ ? job_.x : job_.at) + f * d;
           const T* t = as<const T>(are_rows_ ? job_.score : job_.at_score) + f * d;
-          Part r(0), metric(0), scores(0), drift(0);
+          PairSums<Part> part{Part(0), Part(0), Part(0), Part(0), Part(0)};
           for (Index k = piece.begin; k < piece.end; ++k) {
             const Part score = Part::generate([&](int i) { return s[i][k - begin]; }),
                        other = Part::splat(t[k]);
             const Part difference =
                 Part::generate([&](int i) { return x[i][k - begin]; }) - Part::splat(y[k]);
             const Part m = kPreconditioned ? Part(precision[k]) * difference : difference;
-            r = r + difference * m;
-            if constexpr (kPreconditioned) metric = metric + m * m;
-            scores = scores + score * other;
-            drift = drift + (score - other) * m;
+            add_difference<kPreconditioned, true>(part, difference, m, score, other);
           }
-          const auto add = [&](Wide& sum, const Part& part) {
-            sum = begin ? sum + widen(part) : widen(part);
+          const auto add = [&](Wide& sum, const Part& term) {
+            sum = begin ? sum + widen(term) : widen(term);
           };
-          add(sums[f].r, r), add(sums[f].scores, scores), add(sums[f].drift, drift);
-          if constexpr (kPreconditioned) add(sums[f].metric, metric);
+          add(sums[f].r, part.r), add(sums[f].scores, part.scores),
+              add(sums[f].drift, part.owner_drift);
+          if constexpr (kPreconditioned) add(sums[f].metric, part.metric);
         }
       }
       with_profile(job_.profile, job_.beta, [&](auto phi) {

@@ -58,7 +58,11 @@ STEIN_INLINE Vector<T> load_as(const From* from, Index count = kLanes<T>) {
   if (count >= kLanes<T>) {
     std::memcpy(&values, from, sizeof(values));
   } else {
-    std::memcpy(&values, from, count * sizeof(From));
+    STEIN_UNROLL
+    for (int e = 0; e < kLanes<T> - 1; ++e) {
+      if (e >= count) break;
+      values[e] = from[e];
+    }
   }
   return __builtin_convertvector(values, Vector<T>);
 }
@@ -70,7 +74,11 @@ STEIN_INLINE void store_some(To* to, Vector<T> vector, Index count = kLanes<T>) 
   if (count >= kLanes<T>) {
     std::memcpy(to, &values, sizeof(values));
   } else {
-    std::memcpy(to, &values, count * sizeof(To));
+    STEIN_UNROLL
+    for (int e = 0; e < kLanes<T> - 1; ++e) {
+      if (e >= count) break;
+      to[e] = values[e];
+    }
   }
 }
 

@@ -114,9 +114,8 @@ class CpuCompact(Compact):
     """One problem at a time."""
 
     _SMALL = 4096  # points, up to which the tiles' set-up costs more than their speed saves
-    _MOST_RECTANGLE_POINTS = 1536
     _MOST_BATCH_POINTS, _FEWEST_BATCH_COLUMNS = 768, 128  # otherwise the tiles take many problems faster than a loop
-    _MOST_STEP_WORK = 3e9  # a step's pairs times d, or it would keep Ctrl-C waiting
+    _MOST_TALL_COLUMNS = 300_000  # or a step over two blocks of points would keep Ctrl-C waiting
     _MOST_VALUES_AT_ONCE = 2**15  # of the points, up to which Python's share of the steps would show
     _FEWEST_DISTANCE_ROWS, _FEWEST_DISTANCE_COLUMNS = 8, 24  # at which products beat direct differences
 
@@ -132,9 +131,7 @@ class CpuCompact(Compact):
             return False
         if not is_alone and (d < self._FEWEST_BATCH_COLUMNS or n > self._MOST_BATCH_POINTS):
             return False
-        if m is not None:
-            return n + m <= self._MOST_RECTANGLE_POINTS
-        if n > self._MOST_RECTANGLE_POINTS and 96**2 * d > self._MOST_STEP_WORK:
+        if n + (m or 0) > self._module.MOST_WIDE_POINTS and (m or d > self._MOST_TALL_COLUMNS):
             return False
         return n <= self._SMALL or operation != "small value"
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from stein_ext._util.checks import check_imq
 
-_STEEPEST_FLOAT32_BETA = -4.0
+_STEEPEST_FLOAT32_BETA = -2.0
 # For `trusted_norm`: a promised tolerance over a unit roundoff, with a margin.
 FLOAT32_PRODUCTS, FLOAT32_POINTS = 48.0, 17_000.0
 FLOAT64_PRODUCTS = {torch.float32: 3e6, torch.float64: 3e2}  # by the dtype whose promise is to be kept

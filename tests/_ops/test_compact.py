@@ -102,12 +102,39 @@ def test_a_preconditioner_that_numpy_changes_is_factorised_again(target):
 
 
 @pytest.mark.parametrize("name", ["rbf", "imq"])
+@pytest.mark.parametrize("form", ["plain", "diagonal", "dense"])
 @pytest.mark.parametrize("d", [1, 2, 7])
-def test_heavy_tails_leave_the_bulk_to_the_products(target, served, name, d):
+def test_heavy_tails_leave_the_bulk_to_the_products(target, served, name, form, d):
     x, s = oracle.sample(300, d)
     x[::37], x[1] = 25 * x[::37], 25 * x[0] + 1e-3
-    assert_right(target, oracle.KERNELS[name](1.5 * d**0.5), x.float(), s.float(), "u")
-    assert served == every_goal(target)
+    assert_right(target, make_kernel(name, form, d).with_bandwidth(2.5 * d**0.5), x.float(), s.float(), "u")
+    assert served == ([] if is_cuda(target) and form != "plain" else every_goal(target))
+
+
+@pytest.mark.parametrize("name", ["rbf", "imq"])
+@pytest.mark.parametrize("case", ["narrow", "far modes"])
+def test_many_spread_points_are_served_unless_many_pairs_need_differences(target, served, name, case):
+    if is_cuda(target):
+        pytest.skip("a GPU takes every pair by differences")
+    x, s = oracle.sample(500, 4, torch.float32)
+    x[250:] += 100 * (case == "far modes")
+    assert_right(target, oracle.KERNELS[name](0.8), x, s, "u")
+    assert served == (every_goal(target) if case == "narrow" else [])
+
+
+@every_kernel
+@pytest.mark.parametrize("form", ["diagonal", "dense"])
+@pytest.mark.parametrize("spread", [0, 1e-9, 1])
+@pytest.mark.parametrize(("n", "d"), [(40, 3), (30, 270)])
+def test_a_far_mode_with_a_preconditioner(target, served, dtype, name, form, spread, n, d):
+    if is_cuda(target):
+        pytest.skip("a GPU leaves a preconditioner to the tiles")
+    (x, s), kernel = oracle.sample(n, d), make_kernel(name, form, d).with_bandwidth(3 * d**0.5)
+    x[1::9] = 30 + spread * x[1::9]
+    x, s = x.to(dtype), s.to(dtype)
+    assert_right(target, kernel, x, s, "u")
+    is_unresolved = form == "dense" and dtype == torch.float64 and spread == 1e-9
+    assert ("gradient" in served) != is_unresolved
 
 
 @pytest.mark.large
