@@ -5,6 +5,7 @@ Each figure is the baseline's time over ours. The group `grid` sweeps more shape
 
 import argparse
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -49,9 +50,12 @@ def preconditioner_of(form: str, x: Tensor) -> tuple[Tensor | None, Tensor | Non
     return (matrix := diagonal.diag() + 1 / len(diagonal)), matrix.inverse()
 
 
-def ratios(n: int, d: int, kind: str, device: str, seconds: float, form: str = "no", wild_rows: int = 0) -> list[float]:
+def ratios(
+    n: int, d: int, kind: str, device: str, seconds: float, form: str = "no", wild_rows: int = 0, share: float = 1
+) -> list[float]:
     x, s, h = sample(n, d, device=device)
     x[:wild_rows] *= 10
+    h *= share
     preconditioner, precision = preconditioner_of(form, x)
     kernel, given = KERNELS[kind](h, preconditioner=preconditioner), {"h": h, "kind": kind, "precision": precision}
     ours, plain = partial(se.ksd_squared, kernel=kernel, statistic="v"), partial(dense_torch.loss, **given)
@@ -78,6 +82,13 @@ def everyday(device: str, forms: tuple[str, ...] = FORMS[:1]) -> None:
         show("geometric mean", map(geometric_mean, zip(*table, strict=True)))
     if "no" in forms:
         show("imq n=128 d=784, one wild row", ratios(128, 784, "imq", device, seconds, wild_rows=1))
+
+
+def narrow(device: str) -> None:
+    """RBF at SVGD's usual bandwidth, where most pairs are out of each other's reach."""
+    print(f"{'At the median over √(2 log n)':36}", *(f"{work:>14}" for work in WORKS))
+    for d, n in itertools.product((1, 2, 10, 100), (100, 400, 1500)):
+        show(f"rbf n={n} d={d}", ratios(n, d, "rbf", device, 0.2, share=(2 * math.log(n)) ** -0.5))
 
 
 def median(device: str) -> None:
@@ -140,13 +151,14 @@ def draw(figures: Tensor, path: str) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("groups", nargs="*", default=["everyday", "preconditioned", "median", "rows"])
+    parser.add_argument("groups", nargs="*", default=["everyday", "preconditioned", "narrow", "median", "rows"])
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--plot")
     arguments = parser.parse_args()
     groups = {
         "everyday": everyday,
         "preconditioned": partial(everyday, forms=FORMS[1:]),
+        "narrow": narrow,
         "median": median,
         "rows": few_rows,
         "grid": partial(grid, path=arguments.plot),
