@@ -166,6 +166,11 @@ void bind_structs(py::module_& module) {
                 REQUIRED(is_double), REQUIRED(columns), REQUIRED(out));
   }
   {
+    using S = SiftJob;
+    bind_struct(module, "SiftJob", REQUIRED(count), REQUIRED(is_double), REQUIRED(low),
+                REQUIRED(high), REQUIRED(values), REQUIRED(places), REQUIRED(below));
+  }
+  {
     using S = Strided;
     bind_struct(module, "Strided", REQUIRED(data), REQUIRED(item_step), REQUIRED(row_step),
                 REQUIRED(column_step));
@@ -294,6 +299,7 @@ void bind(py::module_& module) {
   bind_call(backend, "rbm_score", &Backend::rbm_score);
   bind_call(backend, "fourier_sums", &Backend::fourier_sums);
   bind_call(backend, "distances", &Backend::distances);
+  bind_call(backend, "sift", &Backend::sift);
   bind_call(backend, "product", &Backend::product);
   bind_call(backend, "compact_bytes", &Backend::compact_bytes);
   bind_call(backend, "compact", &Backend::compact);

@@ -164,6 +164,16 @@ struct DistanceJob {
   Address out;      // T (batch, n (n - 1) / 2): the squared distances
 };
 
+// Backend::sift returns how many values lie in [low, high].
+struct SiftJob {
+  Index count;
+  bool is_double;
+  double low, high;  // rounded to T
+  Address values;    // T (count)
+  Address places;    // Index (count): first come the places of those in the bracket, in order
+  Address below;     // Index: how many lie below it
+};
+
 struct Strided {
   Address data;  // double
   Index item_step, row_step, column_step;
@@ -248,6 +258,7 @@ struct Backend {
   void (*rbm_score)(const RbmJob&, const Context&);
   void (*fourier_sums)(const FourierJob&, const Context&);
   void (*distances)(const DistanceJob&, const Context&);  // null on a GPU
+  Index (*sift)(const SiftJob&);                          // null on a GPU
   void (*product)(const ProductJob&, const Context&);     // null on a GPU
   Index (*compact_bytes)(const CompactJob&, const Context&);
   // Works for some tens of milliseconds. `step` is 0, and then what it last returned.

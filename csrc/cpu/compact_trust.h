@@ -130,9 +130,7 @@ __attribute__((noinline)) STEIN_FLATTEN void judge_line(const CompactPoints<T>& 
     weights[j] = kept.part[0];
     // Its distance could be far below zero, where the profile is not finite.
     line.tile[j] = M::if_greater(kept, V(0), dots[0], -(own[0] + other[0])).part[0];
-    for (int e = 0; any_positive(excess) && e < V::kSize; ++e) {
-      untrusted[j] |= (excess.part[0][e] > 0) << e;
-    }
+    untrusted[j] |= lane_bits(excess.part[0] > 0);
   }
 }
 

@@ -140,6 +140,24 @@ STEIN_INLINE double sum_of_lanes(const Pack<T, N>& pack) {
   return total;
 }
 
+// A bit for each lane of a comparison's result.
+template <class Mask>
+STEIN_INLINE unsigned lane_bits(Mask mask) {
+  constexpr int kCount = kVectorBytes / sizeof(mask[0]);
+#if defined(__AVX512F__)
+  return kCount == 16 ? _mm512_movepi32_mask(__m512i(mask)) : _mm512_movepi64_mask(__m512i(mask));
+#elif defined(__AVX2__)
+  return kCount == 8 ? _mm256_movemask_ps(__m256(mask)) : _mm256_movemask_pd(__m256d(mask));
+#elif defined(__SSE2__)
+  return kCount == 4 ? _mm_movemask_ps(__m128(mask)) : _mm_movemask_pd(__m128d(mask));
+#else
+  unsigned bits = 0;
+  STEIN_UNROLL
+  for (int lane = 0; lane < kCount; ++lane) bits |= mask[lane] & (1 << lane);
+  return bits;
+#endif
+}
+
 template <class T, int N>
 STEIN_INLINE bool any_positive(const Pack<T, N>& pack) {
   auto mask = pack.part[0] > 0;

@@ -9,6 +9,7 @@
 #include "cpu/product.h"
 #include "cpu/pullback_products.h"
 #include "cpu/rbm.h"
+#include "cpu/sift.h"
 #include "cpu/thinning.h"
 
 #define STEIN_QUOTE(name) #name
@@ -164,6 +165,10 @@ void run_distances(const DistanceJob& job, const Context& context) {
   with_precision(job.is_double, [&](auto real) { distances<decltype(real)>(job, context); });
 }
 
+Index run_sift(const SiftJob& job) {
+  return with_precision(job.is_double, [&](auto real) { return sift<decltype(real)>(job); });
+}
+
 }  // namespace
 
 const Backend& backend() {
@@ -176,6 +181,7 @@ const Backend& backend() {
                              run_rbm,
                              run_fourier,
                              run_distances,
+                             run_sift,
                              product,
                              compact_bytes,
                              compact,

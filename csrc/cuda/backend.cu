@@ -38,10 +38,13 @@ Index rbm_scratch_bytes(const RbmJob&, const Context&) { return 0; }
 }  // namespace
 
 const Backend& backend() {
-  static const Backend table{"cuda",  workspace_bytes,   prepare,       scratch_bytes,
-                             run,     rbm_scratch_bytes, rbm_score,     fourier_sums,
-                             nullptr, nullptr,           compact_bytes, compact,
-                             false};
+  static const Backend table{"cuda",    workspace_bytes,
+                             prepare,   scratch_bytes,
+                             run,       rbm_scratch_bytes,
+                             rbm_score, fourier_sums,
+                             nullptr,   nullptr,
+                             nullptr,   compact_bytes,
+                             compact,   false};
   return table;
 }
 

@@ -30,7 +30,7 @@ class Native(Launcher):
     """The compiled kernels on one device. `Twin` documents the methods."""
 
     def serves(self, call: Call) -> bool:
-        if self._on_gpu and call.operation in ("float64 product", "distances"):
+        if self._on_gpu and call.operation in ("float64 product", "distances", "sift"):
             return False
         return not call.is_short_cut and call.operation != "paired"
 
@@ -222,6 +222,20 @@ class Native(Launcher):
         )
         self._kernels.distances(job, self._streams.context())
         return squares
+
+    def sift(self, values: np.ndarray, low: float, high: float) -> tuple[int, np.ndarray]:
+        values, places, below = np.ascontiguousarray(values), np.empty(len(values), np.int64), np.empty((), np.int64)
+        job = self._module.SiftJob(
+            count=len(values),
+            is_double=values.dtype == np.float64,
+            low=low,
+            high=high,
+            values=values.ctypes.data,
+            places=places.ctypes.data,
+            below=below.ctypes.data,
+        )
+        inside = self._kernels.sift(job)
+        return int(below), places[:inside]
 
     def fourier_sums(self, x: Tensor, values: Tensor, frequencies: Tensor) -> Tensor:
         (batch, n, d), columns, module = x.shape, values.shape[2], self._module

@@ -227,6 +227,11 @@ class Twin:
         i, j = torch.triu_indices(x.shape[1], x.shape[1], 1, device=x.device)
         return torch.cdist(x, x, compute_mode="donot_use_mm_for_euclid_dist")[:, i, j].square_().to(dtype)
 
+    def sift(self, values: np.ndarray, low: float, high: float) -> tuple[int, np.ndarray]:
+        """How many of these floats lie below [low, high], and the places of those in it."""
+        below = values < values.dtype.type(low)
+        return int(np.count_nonzero(below)), np.flatnonzero((values <= values.dtype.type(high)) > below)
+
     def fourier_sums(self, x: Tensor, values: Tensor, frequencies: Tensor) -> Tensor:
         """(batch, 2, frequencies, columns): Σᵢ valuesᵢ cos 2πfᵀxᵢ, and the same with sines."""
         rates, step = 2 * torch.pi * frequencies.double(), 2 ** (24 if x.is_cuda else 18) // frequencies[..., 0].numel()

@@ -1,6 +1,7 @@
 """The median heuristic, as an op."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -20,14 +21,15 @@ from stein_ext._util.ranges import cut, slices
 from stein_ext._util.spacing import evenly_spaced_rows, robust_centre
 
 _PROBES, _STEP_WORK, _FEWEST_STEP_COLUMNS = 8192, 2**27, 24
+Sift = Callable[[np.ndarray, float, float], tuple[int, np.ndarray]]
 
 
-def _median_root(squares: Tensor) -> Tensor:
+def _median_root(squares: Tensor, sift: Sift) -> Tensor:
     """NumPy's median of the square roots of each row. It reorders `squares`."""
     count = squares.shape[1]
     values, half = squares.numpy(), count // 2
     if count > 4 * _PROBES:
-        middles = np.array([_middle_of_many(row) for row in values])
+        middles = np.array([_middle_of_many(row, sift) for row in values])
     else:
         middles = np.stack(_middle(values, half, count % 2 == 1), 1)
     return torch.from_numpy(np.sqrt(middles, dtype=np.float64).sum(1) / 2)
@@ -50,16 +52,16 @@ def _squared_distances(points: Tensor, kernels: Any, dtype: torch.dtype) -> Tens
     return squares.to(dtype)
 
 
-def _median_on_the_host(points: Tensor, kernels: Any, dtype: torch.dtype) -> Tensor:
+def _median_on_the_host(points: Tensor, kernels: Any, dtype: torch.dtype, sift: Sift) -> Tensor:
     # Selecting among float32 is twice as fast, and as good unless the squares leave its range.
     for precision in dict.fromkeys([dtype, torch.float64]):
         squares = _squared_distances(points, kernels, precision)
-        median = _median_root(squares)
+        median = _median_root(squares, sift)
         if all(1e-15 < value < 1e15 for value in median.tolist()):
             break
     for item in [item for item, value in enumerate(median.tolist()) if value == 0]:
         if len(positive := squares[item][squares[item] > 0]):
-            median[item] = _median_root(positive[None])[0]
+            median[item] = _median_root(positive[None], sift)[0]
     return median
 
 
@@ -68,18 +70,22 @@ def _middle(values: np.ndarray, rank: int, is_odd: bool) -> tuple[np.ndarray, np
     return values[..., rank] if is_odd else values[..., :rank].max(-1), values[..., rank]
 
 
-def _middle_of_many(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _bracket(values: np.ndarray) -> np.ndarray:
     """Comparing is far cheaper than selecting, so a few probes first bracket the middle, by four deviations."""
-    half, is_odd = len(values) // 2, len(values) % 2 == 1
     probes = np.sort(values[:: len(values) // _PROBES | 1])
-    low, high = (probes[len(probes) // 2 + side * 2 * math.isqrt(len(probes))] for side in (-1, 1))
-    below = values < low
-    rank = half - int(np.count_nonzero(below))
-    inside = values[np.flatnonzero(np.greater(values <= high, below, out=below))]
-    return _middle(inside, rank, is_odd) if 0 < rank < len(inside) else _middle(values, half, is_odd)
+    middle, reach = len(probes) // 2, 2 * math.isqrt(len(probes))
+    return probes.take([middle - reach, middle + reach], mode="clip")
 
 
-def _median_by_products(x: Tensor, compact: Any) -> float | None:
+def _middle_of_many(values: np.ndarray, sift: Sift) -> tuple[np.ndarray, np.ndarray]:
+    (low, high), is_odd = _bracket(values), len(values) % 2 == 1
+    half, (below, places) = len(values) // 2, sift(values, low, high)
+    if 0 < half - below < len(places):
+        return _middle(values[places], half - below, is_odd)
+    return _middle(values, half, is_odd)
+
+
+def _median_by_products(x: Tensor, compact: Any, sift: Sift) -> float | None:
     """For (n, d) rows. Products bracket the median, and only the pairs in the bracket need direct differences.
 
     None where the bracket is too full, as with far outliers or many ties.
@@ -88,16 +94,11 @@ def _median_by_products(x: Tensor, compact: Any) -> float | None:
     squares = compact.run(Task("distances", rows, rows), False).numpy()
     # The centre lies among the points, so no norm exceeds the largest distance. This is over ten deviations.
     error = torch.finfo(x.dtype).eps * (32 + 2 * math.sqrt(d / 128)) * float(squares.max())
-    half, is_odd = len(squares) // 2, len(squares) % 2 == 1
-    probes = np.sort(squares[:: len(squares) // _PROBES | 1])
-    low, high = (
-        probes[np.clip(len(probes) // 2 + side * 2 * math.isqrt(len(probes)), 0, len(probes) - 1)] for side in (-1, 1)
-    )
+    (low, high), is_odd = _bracket(squares), len(squares) % 2 == 1
     if not (low > 1e-20 and error < low / 100):
         return None
-    below = squares < low - 2 * error
-    places = np.flatnonzero(np.greater(squares <= high + 2 * error, below))
-    rank, values = half - int(np.count_nonzero(below)), squares[places]
+    below, places = sift(squares, low - 2 * error, high + 2 * error)
+    rank, values = len(squares) // 2 - below, squares[places]
     if not 0 < rank < len(values):
         return None
     first, second = _middle(values.copy(), rank, is_odd)
@@ -137,9 +138,10 @@ def median_bandwidth(x: Tensor, preconditioner: Tensor | None, max_points: int, 
     check_fits(4 * n * n * (1 if x.is_cpu else 4), x.device, f"the median of {n:,} points", "; lower max_points")
     rows = x if n == x.shape[1] else evenly_spaced_rows(x, n)
     metric = metric_for(preconditioner, x, backend)
+    sift = plan(Call("sift", rows, backend)).sift
     if compact := plan(Call("small distances", rows, backend)):
         points = _whitened(rows.double(), metric) if metric else rows
-        if (value := _median_by_products(points[0], compact)) is not None and is_finite(
+        if (value := _median_by_products(points[0], compact, sift)) is not None and is_finite(
             result := x.new_tensor([value])
         ):
             return result
@@ -153,7 +155,7 @@ def median_bandwidth(x: Tensor, preconditioner: Tensor | None, max_points: int, 
         if waits.is_remote(x):
             medians.append(_median_on_a_device(kernels.squared_distances(points, torch.float64)))
         else:
-            medians.append(_median_on_the_host(points, kernels, x.dtype))
+            medians.append(_median_on_the_host(points, kernels, x.dtype, sift))
     median = medians[0] if len(medians) == 1 else torch.cat(medians)
     if waits.ever(median == 0):
         where = f" of problem {int((median == 0).nonzero()[0])}" if len(x) > 1 else ""

@@ -5,7 +5,14 @@ import torch
 from scipy.spatial.distance import pdist
 
 import stein_ext as se
+from stein_ext._backends.planning import plan
+from stein_ext._backends.problem import Call
 from stein_ext._ops.median import _middle_of_many
+
+
+@pytest.fixture
+def sift(target):
+    return plan(Call("sift", torch.zeros(1, 2, 1), target.backend)).sift
 
 
 @pytest.mark.parametrize(("n", "d"), [(2, 1), (3, 2), (4, 3), (33, 1), (66, 7), (1000, 3), (2345, 2)])
@@ -24,11 +31,22 @@ def test_distances_whose_squares_leave_float32(target, scale):
 
 
 @pytest.mark.parametrize("kind", ["ties", "unlucky probes"])
-def test_the_middle_of_many_values(kind):
+def test_the_middle_of_many_values(sift, kind):
     values = np.random.default_rng(0).integers(3 if kind == "ties" else 10**6, size=90_112).astype(float)
     values[::11] *= kind == "ties"
     expected = np.median(values)
-    assert np.mean(_middle_of_many(values)) == expected
+    assert np.mean(_middle_of_many(values, sift)) == expected
+
+
+@pytest.mark.parametrize("count", [1, 63, 64, 65, 1001])
+def test_a_bracket_holds_both_its_ends(sift, dtype, count):
+    values = torch.randint(-4, 5, (count,)).to(dtype)
+    values[1::7], values[2::9] = torch.inf, torch.nan
+    listed = values.tolist()
+    for low, high in [(-1, 2), (0, 0), (-9, 9), (5, 6)]:
+        below, places = sift(values.numpy(), low, high)
+        assert below == sum(value < low for value in listed)
+        assert places.tolist() == [i for i, value in enumerate(listed) if low <= value <= high]
 
 
 def test_max_points():
