@@ -40,8 +40,9 @@ __attribute__((noinline)) STEIN_FLATTEN void fill_piece(const CompactPoints<T>& 
   const CompactJob& job = points.job;
   const Recipe& recipe = points.recipe;
   const auto line = [&](int feature) { return lines.at(feature, vector, piece.begin); };
-  // A feature that is left out goes to the first, and is then overwritten.
-  Vector<T>*first = line(0), *second = line(recipe.has_scores), *mixed = line(2 * recipe.has_mixed),
+  const bool has_mixed = recipe.has_mixed;
+  // Scores that are left out go to the first feature, and are then overwritten.
+  Vector<T>*first = line(0), *second = line(recipe.has_scores), *mixed = line(2 * has_mixed),
   *image = line(recipe.image);
   const double* whitener = as<const double>(job.whitener);
   const T inverse = T(1 / job.length), length = T(job.length), drift = recipe.is_gaussian ? -1 : 0;
@@ -55,7 +56,8 @@ __attribute__((noinline)) STEIN_FLATTEN void fill_piece(const CompactPoints<T>& 
         p = w * T(whitener[piece.begin + k]);
       }
       const Vector<T> s = given.score[k] * length, z = s + drift * p;
-      second[k] = z, mixed[k] = p + s;
+      second[k] = z;
+      if (has_mixed) mixed[k] = p + s;
       if constexpr (kMetric != Metric::identity) image[k] = p, parts[2] += p * p;
       first[k] = w;
       parts[0] += w * w, parts[1] += p * z, parts[3] += s * s;
