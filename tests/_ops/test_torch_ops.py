@@ -169,8 +169,9 @@ def test_transforms(device, name):
     )
     with torch.autocast(device):
         torch.testing.assert_close(value_and_gradient(loss, xs[0]), [each[0] for each in expected], rtol=0, atol=0)
+    value_alone = loss(xs[0])  # one that comes with its gradient is summed in another order
     with torch.inference_mode():
-        assert loss(xs[0].clone()) == expected[1][0]
+        assert loss(xs[0].clone()) == value_alone
     if torch.__version__ < "2.7" and name in ("weighted", "log density"):
         pytest.skip("this torch cannot trace a score that is defined inside the compiled function")
     compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
